@@ -1,0 +1,1 @@
+"""Continuous batching of sequences over one model."""

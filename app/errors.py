@@ -1,0 +1,65 @@
+"""The kinds of failure. Status codes are the server's business."""
+
+
+class LasttokenError(Exception):
+    """A failure whose message is written for the user."""
+
+    error_type = "error"
+
+
+class InvalidInput(LasttokenError, ValueError):
+    """A request, setting or file that would fail again unchanged. The message names the cause."""
+
+    error_type = "validation"
+
+
+class ContextExceeded(InvalidInput):
+    """A prompt that leaves the model no room."""
+
+
+class TooLarge(InvalidInput):
+    """Input past a stated size limit."""
+
+
+class NotFound(InvalidInput):
+    error_type = "not_found"
+
+
+class Conflict(InvalidInput):
+    """The thing exists already, or is in a state that does not allow the action."""
+
+    error_type = "conflict"
+
+
+class NonFiniteOutput(InvalidInput):
+    """The model overflowed on this input, and would again."""
+
+    error_type = "generation"
+
+
+class Unauthorized(LasttokenError):
+    error_type = "unauthorized"
+
+
+class Overloaded(LasttokenError):
+    """The queue is full; the same request can succeed later."""
+
+    error_type = "overloaded"
+
+
+class Unavailable(LasttokenError):
+    """The model is still loading, or the engine has stopped."""
+
+    error_type = "unavailable"
+
+
+class StepFailed(LasttokenError):
+    """The model raised while this request was in its batch."""
+
+    error_type = "generation"
+
+
+class LoadFailed(LasttokenError):
+    """The model does not exist, does not fit or cannot run as configured."""
+
+    error_type = "load"

@@ -1,0 +1,1 @@
+"""Evaluation harnesses that keep the state and the cap flag."""

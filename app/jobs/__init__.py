@@ -1,0 +1,1 @@
+"""The job table, its supervisor and its workers."""

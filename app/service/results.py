@@ -1,0 +1,60 @@
+"""What a request yields, before any protocol gives it a shape."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..schemas import FinishReason
+
+State = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What other protocols ask for beyond `/predict`'s parameters."""
+
+    top_logprobs: int = 0  # alternatives kept beside each scored token
+    prompt_logprobs: bool = False  # score the prompt too, for OpenAI's echo
+    refuse_cut: bool = False  # the reply has no place for a flag, so an embed input that is too long is an error
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # the token decoded alone; part of a character shows as U+FFFD
+    special: bool
+    logprob: float | None = None  # None unless asked for, and for a prompt's first token
+    top: tuple["Token", ...] = ()  # the likeliest tokens at this place, best first
+
+
+@dataclass
+class Row:
+    """One answer, or one embedded input."""
+
+    text: str
+    prompt_ids: list[int]
+    token_ids: list[int]  # generated, end token included; in embed mode, the answer's
+    n_tokens: int
+    finish_reason: FinishReason
+    hidden: State
+    hidden_by_layer: dict[int, State] = field(default_factory=dict)
+    prompt_hidden: State | None = None
+    logprobs: list[float] | None = None
+    tokens: list[Token] = field(default_factory=list)  # filled for `details`, and for `logprobs` with Extras
+    prompt_tokens: list[Token] = field(default_factory=list)  # filled for Extras.prompt_logprobs
+    score: float | None = None  # a verifier's
+
+    @property
+    def hit_cap(self) -> int:
+        return int(self.finish_reason == "length")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One generated token of one row. A row's `text`s join to its `Row.text`."""
+
+    index: int
+    token: Token | None  # None only when the row ends with no token at all
+    text: str  # what is now safe to show: empty while a character or a stop string may be incomplete
+    row: Row | None = None  # set on the row's last delta

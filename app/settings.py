@@ -1,0 +1,58 @@
+"""What an operator can set. Each field is also a `LASTTOKEN_*` variable and a flag of `lasttoken serve`."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENDPOINT_MOUNT = Path("/repository")
+
+
+def _default_model() -> str:
+    return str(ENDPOINT_MOUNT) if (ENDPOINT_MOUNT / "config.json").is_file() else DEFAULT_MODEL
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="LASTTOKEN_", env_ignore_empty=True)
+
+    model: str = Field(
+        default_factory=_default_model,
+        description=f"Hub id or folder. Default: {ENDPOINT_MOUNT} if it holds a model, else {DEFAULT_MODEL}.",
+    )
+    revision: str | None = Field(None, description="Hub branch, tag or commit.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="auto is the checkpoint's own on a GPU, and the fastest that a CPU really has."
+    )
+    device: str = Field("auto", description="auto spreads the model over all GPUs, or uses the CPU; or cpu, cuda:1.")
+    runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+    kv_cache_mb: int | None = Field(
+        None, ge=1, description="KV store size in MiB. Default: from the model's size and free memory."
+    )
+    max_batch_tokens: int | None = Field(
+        None, ge=1, description="Tokens per step, which is also the prefill chunk. Default: 512 on a CPU, else 4096."
+    )
+    max_batch_rows: int = Field(128, ge=1, description="Sequences that run at once.")
+
+    host: str = Field("127.0.0.1", description="Address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="Port to listen on.")
+    api_key: SecretStr | None = Field(None, description="Bearer key for the inference routes.")
+    admin_key: SecretStr | None = Field(None, description="Bearer key for /admin. Default: one kept in data_dir.")
+    drain_seconds: float = Field(30, ge=0, description="How long accepted requests may take after SIGTERM.")
+    data_dir: Path = Field(Path("lasttoken-data"), description="Where jobs, stores and verifiers live.")
+    allowed_dirs: list[Path] = Field([], description="More folders that admin requests may name.")
+
+    max_body_bytes: int = Field(64 * 2**20, ge=1, description="Largest request body.")
+    max_nesting: int = Field(32, ge=1, description="Deepest JSON nesting.")
+    max_inputs: int = Field(8192, ge=1, description="Inputs per request.")
+    max_n: int = Field(256, ge=1, description="Answers per input.")
+    max_rows: int = Field(16384, ge=1, description="Inputs times n, per request.")
+    max_stop_strings: int = Field(64, ge=1, description="Stop strings per request.")
+    max_stop_length: int = Field(1024, ge=1, description="Characters per stop string.")
+    max_reply_values: int = Field(2**25, ge=1, description="Rows times layers times width, per reply.")
+    max_queue: int = Field(1024, ge=1, description="Requests accepted and not yet finished.")
+
+    def limits(self) -> dict[str, int]:
+        return {name: value for name, value in self if name.startswith("max_") and value is not None}

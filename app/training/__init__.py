@@ -1,0 +1,1 @@
+"""The training loop, the verifier and the inverter."""
