@@ -1,0 +1,43 @@
+"""The base of each kind's settings, and the field types that mark its paths. Imports no torch."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
+
+from ..schemas import Strict
+from .context import Context
+
+
+def _placed_by(rule: str) -> AfterValidator:
+    """Hands the value to that method of the `paths.Paths` that `Kind.parse` validates with."""
+
+    def place(value: object, info: ValidationInfo) -> object:
+        return getattr(info.context, rule)(value) if info.context else value
+
+    return AfterValidator(place)
+
+
+InputPath = Annotated[Path, _placed_by("existing")]
+"""A file or folder that must exist."""
+InputPattern = Annotated[Path, _placed_by("matching")]
+"""A file, a folder or a glob, which `storage.files.find_files` expands."""
+OutputPath = Annotated[Path, _placed_by("writable")]
+ModelName = Annotated[str, Field(min_length=1), _placed_by("model")]
+"""A Hub id or a folder."""
+
+
+class JobSettings(Strict):
+    """Every setting that can name a file has one of the types above: that is what confines it over HTTP."""
+
+    model_config = ConfigDict(validate_default=True, protected_namespaces=())
+
+    overwrite: bool = Field(False, description="Replace an existing output.")
+
+    @abstractmethod
+    def output_paths(self, data_dir: Path) -> list[Path]:
+        """What a run creates. Unless it resumes or may overwrite, it is refused when one of these exists."""
+
+    def check(self, context: Context) -> None:
+        """Raises `InvalidInput` for what can be seen cheaply, before the job is queued."""

@@ -1,0 +1,30 @@
+"""Where the paths in a job's settings point."""
+
+from pathlib import Path
+
+from ..errors import InvalidInput
+from ..storage.files import find_files
+
+
+class Paths:
+    """A local user's paths: relative to the working directory, and free to go anywhere."""
+
+    def place(self, path: Path) -> Path:
+        return path.expanduser().absolute()
+
+    def existing(self, path: Path) -> Path:
+        placed = self.place(path)
+        if not placed.exists():
+            raise InvalidInput(f"{path} does not exist")
+        return placed
+
+    def matching(self, pattern: Path) -> Path:
+        placed = self.place(pattern)
+        find_files(placed)
+        return placed
+
+    def writable(self, path: Path) -> Path:
+        return self.place(path)
+
+    def model(self, name: str) -> str:
+        return name
