@@ -1,0 +1,156 @@
+"""The state store: a folder of answers, their labels and their states.
+
+`rows.jsonl` holds a line per sample, and `layer_<n>.f32` and `prompt.f32` a little-endian float32 row per sample.
+The files only grow. `manifest.json` says how much of each is valid, so what a killed writer left behind is never read.
+"""
+
+import os
+import zlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from ..errors import InvalidInput
+from ..schemas import Position, describe
+from .files import MANIFEST, read_manifest
+
+FORMAT, VERSION = "lasttoken state store", 1
+ROWS, PROMPT = "rows.jsonl", "prompt.f32"
+FLOAT = np.dtype("<f4")
+
+
+def layer_file(layer: int | str) -> str:
+    return f"layer_{layer}.f32"
+
+
+class Sample(BaseModel):
+    """One answer or one text. Samples of a `group` share a question, or make a minimal pair."""
+
+    id: str
+    group: str
+    text: str
+    label: Literal[0, 1] | None
+    hit_cap: Literal[0, 1]
+    n_tokens: int
+    mean_logprob: float | None = Field(None, allow_inf_nan=False)
+    question: str | None = None
+    vote: str | None = Field(None, description="What a majority vote counts it as. Unset, its text.")
+
+    @model_validator(mode="after")
+    def _cut_off_has_no_label(self) -> Self:
+        if self.hit_cap:
+            self.label = None
+        return self
+
+
+class Origin(BaseModel):
+    """Which vector of which model. The fields are those of a `/predict` reply."""
+
+    model: str
+    fingerprint: str
+    dtype: str
+    position: Position
+    final_norm: bool
+    layer: int = Field(description="The model's last.")
+
+    def differs_from(self, other: "Origin") -> str | None:
+        """Why states of the two cannot be mixed. A model's name says nothing."""
+        if self.fingerprint != other.fingerprint:
+            return f"different models, {self.model} ({self.fingerprint}) and {other.model} ({other.fingerprint})"
+        for name in ("position", "final_norm", "dtype"):
+            if getattr(self, name) != getattr(other, name):
+                return f"different {name}, {getattr(self, name)} and {getattr(other, name)}"
+        return None
+
+
+class Extent(BaseModel):
+    """The valid start of a file. CRC-32, since it can be continued as the file grows."""
+
+    bytes: int = 0
+    crc32: int = 0
+
+
+class Manifest(BaseModel):
+    complete: bool = False
+    rows: int = Field(0, ge=0)
+    width: int = Field(0, ge=0)
+    layers: list[int] = []
+    origin: Origin | None = None
+    settings: dict[str, Any] = {}
+    cursor: dict[str, Any] = Field({}, description="Where its writer would go on.")
+    files: dict[str, Extent] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate(read_manifest(folder / MANIFEST, FORMAT, VERSION))
+        except ValidationError as error:
+            raise InvalidInput(f"{folder / MANIFEST} is damaged: {describe(error.errors())}") from None
+
+
+class StateStore:
+    """`StateStore(path).hidden` is the last layer as a read-only, memory-mapped `[rows, width]` array."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.manifest = Manifest.read(self.path)
+        if self.manifest.origin is None or not self.manifest.rows:
+            raise InvalidInput(f"The state store {self.path} has no rows yet")
+        self.origin: Origin = self.manifest.origin
+
+    def __len__(self) -> int:
+        return self.manifest.rows
+
+    @property
+    def layers(self) -> list[int]:
+        return self.manifest.layers
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        self.verify(ROWS)
+        with (self.path / ROWS).open("rb") as file:
+            return [Sample.model_validate_json(file.readline()) for _ in range(len(self))]
+
+    @property
+    def labels(self) -> NDArray[np.float32]:
+        """1 or 0, and NaN where a sample has none."""
+        return np.array([sample.label for sample in self.samples], dtype=np.float32)
+
+    @property
+    def hidden(self) -> NDArray[np.float32]:
+        return self.layer(-1)
+
+    @property
+    def prompt_hidden(self) -> NDArray[np.float32] | None:
+        """The last layer at the end of each sample's prompt."""
+        return self._mapped(PROMPT) if PROMPT in self.manifest.files else None
+
+    def layer(self, layer: int) -> NDArray[np.float32]:
+        """Numbered as transformers' `hidden_states`, negatives allowed."""
+        number = layer + self.origin.layer + 1 if layer < 0 else layer
+        if number not in self.layers:
+            raise InvalidInput(f"{self.path} has no layer {layer}; it holds {self.layers}")
+        return self._mapped(layer_file(number))
+
+    def verify(self, name: str) -> None:
+        """Checks one file against the manifest's checksum."""
+        extent, crc32 = self.manifest.files.get(name, Extent()), 0
+        with self._whole(name, extent.bytes).open("rb") as file:
+            while block := file.read(min(2**20, extent.bytes - file.tell())):
+                crc32 = zlib.crc32(block, crc32)
+        if crc32 != extent.crc32:
+            raise InvalidInput(f"{self.path / name} is damaged: its checksum differs from the manifest's")
+
+    def _mapped(self, name: str) -> NDArray[np.float32]:
+        shape = (len(self), self.manifest.width)
+        return np.memmap(self._whole(name, shape[0] * shape[1] * FLOAT.itemsize), FLOAT, "r", shape=shape)
+
+    def _whole(self, name: str, size: int) -> Path:
+        path = self.path / name
+        if path.is_symlink() or not path.is_file() or path.stat().st_size < size:
+            raise InvalidInput(f"{path} is missing, a link, or shorter than the {size} bytes that the manifest lists")
+        return path
