@@ -1,0 +1,108 @@
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+import orjson
+from rich.console import Console
+from rich.progress import track
+
+from ..errors import InvalidInput
+from ..schemas import Position, PredictRequest, parse
+from .connection import Body, Connection, to_json
+from .parts import Parts, join
+from .results import Result, read_result
+
+Conversation = Sequence[Mapping[str, str]]
+Inputs = str | Conversation | Sequence[str | Conversation | Sequence[int]]
+
+
+class _Options(TypedDict, total=False):
+    chat: bool
+    enable_thinking: bool
+    position: Position
+    layers: Sequence[int]
+    final_norm: bool
+    logprobs: bool
+    return_token_ids: bool
+    return_prompt_state: bool
+    verifier: str
+
+
+class GenerateOptions(_Options, total=False):
+    max_new_tokens: int
+    n: int
+    temperature: float
+    top_p: float
+    top_k: int
+    repetition_penalty: float
+    seed: int | Sequence[int]
+    stop: str | Sequence[str]
+    truncate: int
+
+
+class EmbedOptions(_Options, total=False):
+    max_length: int
+    answers: str | Sequence[str | Sequence[int]]
+
+
+class Client:
+    """Calls a lasttoken server, or a Hugging Face Endpoint that runs the handler. Threads may share one."""
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        api_key: str | None = None,
+        *,
+        priority: Literal["live", "bulk"] = "live",
+        rows_per_part: int = 256,
+        retries: int = 10,
+        timeout: float | None = None,
+        progress: bool = True,
+    ) -> None:
+        if rows_per_part < 1 or retries < 0:
+            raise InvalidInput("rows_per_part must be at least 1, and retries at least 0")
+        key = os.environ.get("LASTTOKEN_API_KEY", "") if api_key is None else api_key
+        self._connection = Connection(url, key.strip(), retries, timeout)
+        self._priority = priority
+        self._rows_per_part = rows_per_part
+        self._progress = progress
+
+    def generate(self, inputs: Inputs, **options: Unpack[GenerateOptions]) -> Result:
+        """Answers, each with its state and its cap flag."""
+        return read_result(self.predict({"inputs": inputs, "parameters": {**options, "encoding": "base64"}}))
+
+    def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Result:
+        """The state of each given text."""
+        parameters = {**options, "mode": "embed", "encoding": "base64"}
+        return read_result(self.predict({"inputs": inputs, "parameters": parameters}))
+
+    def predict(self, body: Mapping[str, Any]) -> Body:
+        """The reply that one `/predict` request would give, however many parts it takes."""
+        whole = orjson.loads(to_json({"priority": self._priority, **body}))  # arrays and tuples become lists
+        request = parse(PredictRequest, whole)  # a bad item is refused before any part has been computed
+        if request.stream:
+            raise InvalidInput("stream: the client returns whole replies")
+        if len(request.items) == 1:
+            return self.post("/predict", whole)
+        parts = Parts(whole, request, self._rows_per_part, lambda part: self.post("/predict", part))
+        console = Console(stderr=True)
+        if self._progress and len(parts) > 1 and (console.is_terminal or console.is_jupyter):
+            return join(list(track(parts, description=f"{len(request.items)} inputs", console=console)))
+        return join(list(parts))
+
+    def get(self, path: str) -> Any:
+        """The JSON of any route, such as `/info`."""
+        return self._connection.call("GET", path)
+
+    def post(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """One call to any JSON route, sent as it is."""
+        return self._connection.call("POST", path, body)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,62 @@
+"""A long request as several short ones, whose replies join to the reply of the whole."""
+
+from collections.abc import Callable, Iterator
+from multiprocessing.pool import ThreadPool
+
+from ..errors import Conflict, InvalidInput, TooLarge
+from ..schemas import PredictRequest
+from .connection import Body
+
+_IN_FLIGHT = 2  # the next part keeps the batch full while the last rows of this one finish
+
+
+class Parts:
+    def __init__(self, body: Body, request: PredictRequest, rows_per_part: int, send: Callable[[Body], Body]) -> None:
+        parameters, count = request.parameters, len(request.items)
+        seeds = parameters.seed
+        if isinstance(seeds, int):
+            seeds = [(seeds + index) % 2**64 for index in range(count)]
+        lists = {"seed": seeds, "answers": parameters.answers}
+        self._per_input = {name: values for name, values in lists.items() if values is not None}
+        for name, values in self._per_input.items():
+            if len(values) != count:
+                raise InvalidInput(f"parameters.{name} has {len(values)} entries for {count} inputs")
+        size = max(1, rows_per_part // parameters.n)
+        self._spans = [range(count)[start : start + size] for start in range(0, count, size)]
+        self._body = body
+        self._send = send
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __iter__(self) -> Iterator[Body]:
+        """Each part's reply, in order."""
+        # Unlike an executor's, this pool's threads do not hold up Ctrl-C until their request is answered.
+        with ThreadPool(_IN_FLIGHT) as pool:
+            yield from pool.imap(self._reply, self._spans)
+
+    def _reply(self, span: range) -> Body:
+        cut = slice(span.start, span.stop)
+        parameters = (self._body.get("parameters") or {}) | {name: rows[cut] for name, rows in self._per_input.items()}
+        try:
+            return self._send(self._body | {"inputs": self._body["inputs"][cut], "parameters": parameters})
+        except InvalidInput as error:
+            if isinstance(error, TooLarge) and len(span) > 1:
+                middle = len(span) // 2
+                return join([self._reply(span[:middle]), self._reply(span[middle:])])
+            if span.start:
+                raise type(error)(f"{error} (in the part that starts at input {span.start})") from None
+            raise
+
+
+def join(replies: list[Body]) -> Body:
+    """Every list in a reply has one entry per row or per input; all else describes the model."""
+    whole = dict(replies[0])
+    for key, value in whole.items():
+        if isinstance(value, list):
+            whole[key] = [entry for reply in replies for entry in reply[key]]
+        elif isinstance(value, dict):
+            whole[key] = join([reply[key] for reply in replies])
+        elif key in ("fingerprint", "dtype") and any(reply[key] != value for reply in replies):
+            raise Conflict(f"The served model's {key} changed between two parts of one request")
+    return whole
