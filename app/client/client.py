@@ -3,8 +3,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 import orjson
-from rich.console import Console
-from rich.progress import track
 
 from ..errors import InvalidInput
 from ..schemas import Position, PredictRequest, parse
@@ -85,10 +83,7 @@ class Client:
         if len(request.items) == 1:
             return self.post("/predict", whole)
         parts = Parts(whole, request, self._rows_per_part, lambda part: self.post("/predict", part))
-        console = Console(stderr=True)
-        if self._progress and len(parts) > 1 and (console.is_terminal or console.is_jupyter):
-            return join(list(track(parts, description=f"{len(request.items)} inputs", console=console)))
-        return join(list(parts))
+        return join(list(parts.tracked() if self._progress else parts))
 
     def get(self, path: str) -> Any:
         """The JSON of any route, such as `/info`."""

@@ -1,7 +1,10 @@
 """A long request as several short ones, whose replies join to the reply of the whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.pool import ThreadPool
+
+from rich.console import Console
+from rich.progress import track
 
 from ..errors import Conflict, InvalidInput, TooLarge
 from ..schemas import PredictRequest
@@ -26,14 +29,18 @@ class Parts:
         self._body = body
         self._send = send
 
-    def __len__(self) -> int:
-        return len(self._spans)
-
     def __iter__(self) -> Iterator[Body]:
         """Each part's reply, in order."""
         # Unlike an executor's, this pool's threads do not hold up Ctrl-C until their request is answered.
         with ThreadPool(_IN_FLIGHT) as pool:
             yield from pool.imap(self._reply, self._spans)
+
+    def tracked(self) -> Iterable[Body]:
+        """The same, with a progress bar where someone can see one."""
+        console = Console(stderr=True)
+        if len(self._spans) == 1 or not (console.is_terminal or console.is_jupyter):
+            return self
+        return track(self, f"{self._spans[-1].stop} inputs", total=len(self._spans), console=console)
 
     def _reply(self, span: range) -> Body:
         cut = slice(span.start, span.stop)

@@ -1,0 +1,37 @@
+"""`lasttoken eval`."""
+
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import InvalidInput
+from ..harnesses.settings import EvalSettings
+from ..pipelines.kinds import MODEL_SETTINGS
+from ..schemas import parse
+from ..settings import Settings
+from .options import options_from
+
+_OPERATOR_SETTINGS = (*MODEL_SETTINGS, "trust_remote_code")
+
+
+def register(app: typer.Typer) -> None:
+    @app.command("eval")
+    @options_from(Settings, only=_OPERATOR_SETTINGS)
+    @options_from(EvalSettings)
+    def run(
+        url: Annotated[str | None, typer.Option(help="A running server. Without it, the model is loaded here.")] = None,
+        **values: Any,
+    ) -> None:
+        """Run lm-eval tasks, and keep each sample's state, answer, score and cap flag."""
+        operator = {name: values.pop(name) for name in _OPERATOR_SETTINGS if name in values}
+        if url and (unused := sorted(set(operator) - {"api_key"})):
+            raise InvalidInput(f"--{unused[0].replace('_', '-')} has no effect with --url: the server's model is used")
+        settings = parse(EvalSettings, values)
+        if not find_spec("lm_eval"):
+            raise InvalidInput('lasttoken eval needs lm-eval: in the project\'s folder, run pip install ".[eval]"')
+        from ..harnesses.evaluation import evaluate
+        from ..harnesses.report import as_table
+
+        typer.echo(as_table(evaluate(settings, parse(Settings, operator), url)))
+        typer.echo(f"Saved in {settings.output}")

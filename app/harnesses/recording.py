@@ -1,0 +1,56 @@
+"""What lm-eval would throw away, held until its scores are known."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from ..client import decode_states
+from ..errors import Conflict
+from ..storage.states import FLOAT, Origin
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A generated answer, or a scored continuation."""
+
+    text: str
+    n_tokens: int
+    hit_cap: bool
+    logprob: float  # of all its tokens
+    greedy: bool
+    slot: int  # where `Spool` has its states
+
+
+class Spool:
+    """States in a scratch file, so that memory does not grow with the number of samples."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._rows = 0
+        self._shape = (0, 0)  # vectors per row, width
+        self._layers: list[str] = []
+        self.origin: Origin | None = None
+
+    def add(self, reply: dict[str, Any]) -> range:
+        """Takes a base64 reply with one row per input, and gives the rows' slots."""
+        origin = Origin.model_validate(reply)
+        if self.origin and (difference := self.origin.differs_from(origin)):
+            raise Conflict(f"The server changed during the evaluation: {difference}")
+        by_layer = reply.get("hidden_by_layer", {})
+        columns = [reply["hidden"], reply["prompt_hidden"], *by_layer.values()]
+        states = np.stack([decode_states(column) for column in columns], axis=1)
+        self._file.write(states.tobytes())
+        self.origin, self._layers, self._shape = origin, list(by_layer), states.shape[1:]
+        self._rows += len(states)
+        return range(self._rows - len(states), self._rows)
+
+    def reply(self, slots: Sequence[int]) -> dict[str, Any]:
+        """Those rows, in the shape that the store's writer takes."""
+        assert self.origin
+        self._file.flush()
+        states = np.memmap(self._file, FLOAT, "r", shape=(self._rows, *self._shape))[list(slots)]
+        hidden, prompt_hidden, *others = states.swapaxes(0, 1)
+        by_layer = dict(zip(self._layers, others, strict=True))
+        return {**dict(self.origin), "hidden": hidden, "prompt_hidden": prompt_hidden, "hidden_by_layer": by_layer}
