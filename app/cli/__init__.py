@@ -1,1 +1,25 @@
-"""The commands."""
+"""The commands. Nothing heavy is imported until one runs."""
+
+import typer
+
+from ..errors import LasttokenError
+from . import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _commands() -> None:
+    """Serve a language model's answers with the exact last-token hidden state behind them."""
+
+
+for _module in (serve,):
+    _module.register(app)
+
+
+def main() -> None:
+    try:
+        app(prog_name="lasttoken")
+    except LasttokenError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,35 @@
+"""`lasttoken serve`."""
+
+from typing import Any
+
+import typer
+from pydantic import ValidationError
+from pydantic_settings import SettingsError
+
+from ..errors import InvalidInput
+from ..schemas import describe
+from ..settings import Settings
+from .options import options_from
+
+_SECRETS = {"api_key", "admin_key"}  # a flag would show them to every user of the machine
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(serve)
+
+
+@options_from(Settings, only=Settings.model_fields.keys() - _SECRETS)
+def serve(**given: Any) -> None:
+    """Serve a model over HTTP.
+
+    Every option is also a LASTTOKEN_* variable. The keys are variables only: LASTTOKEN_API_KEY and LASTTOKEN_ADMIN_KEY.
+    """
+    from ..server.lifecycle import run
+
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        raise InvalidInput(describe(error.errors())) from None
+    except SettingsError as error:
+        raise InvalidInput(f"{error}; a list is written as JSON") from None
+    run(settings)

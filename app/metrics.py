@@ -1,0 +1,60 @@
+"""What `/metrics` reports."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_ENGINE_GAUGES = {
+    "waiting": "Sequences in the queue.",
+    "running": "Sequences in the batch.",
+    "kv_used_tokens": "Tokens held in the KV store.",
+    "kv_capacity_tokens": "Tokens that the KV store can hold.",
+}
+_ENGINE_TOTALS = {
+    "steps": "Forward passes.",
+    "batch_rows": "Sequences in each step, summed. Over steps, the mean batch size.",
+    "computed_tokens": "Tokens passed through the model.",
+    "generated_tokens": "Tokens generated.",
+    "prompt_tokens": "Prompt tokens admitted.",
+    "cached_tokens": "Prompt tokens found in the prefix cache.",
+    "preemptions": "Sequences that gave up their KV memory, to be computed again.",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self.engine_stats: Callable[[], Any] | None = None
+        self.requests = Counter("lasttoken_requests", "HTTP requests.", ["route", "status"], registry=registry)
+        self.request_seconds = Histogram(
+            "lasttoken_request_seconds",
+            "From arrival to the last byte.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.first_token_seconds = Histogram(
+            "lasttoken_first_token_seconds", "From submission to the first token.", buckets=_SECONDS, registry=registry
+        )
+        self.rows = Counter("lasttoken_rows", "Answers and embedded inputs returned.", ["mode"], registry=registry)
+        self.capped_rows = Counter("lasttoken_capped_rows", "Rows with hit_cap 1.", ["mode"], registry=registry)
+        self.open_requests = Gauge(
+            "lasttoken_open_requests", "Requests that count against max_queue.", registry=registry
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """The engine keeps its own counts, which are read at each scrape."""
+        if self.engine_stats is None:
+            return
+        stats = self.engine_stats()
+        for family, described in ((GaugeMetricFamily, _ENGINE_GAUGES), (CounterMetricFamily, _ENGINE_TOTALS)):
+            for name, description in described.items():
+                yield family(f"lasttoken_{name}", description, value=getattr(stats, name))
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,42 @@
+"""Puts the routers together."""
+
+from typing import Any
+
+from fastapi import Depends, FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from .. import __version__
+from ..errors import LasttokenError
+from . import failures
+from .gateway import Gateway
+from .keys import require_api_key
+from .openapi import DocumentedApp
+from .request_log import RequestLog
+from .routers import operations, predict
+
+
+def create_app(gateway: Gateway) -> FastAPI:
+    app = DocumentedApp(
+        title="lasttoken",
+        summary="A language model's answers, with the exact last-token hidden state behind them.",
+        version=__version__,
+        redoc_url=None,
+    )
+    app.state.gateway = gateway
+    app.add_middleware(RequestLog, metrics=gateway.metrics)
+    for kind in (LasttokenError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, failures.respond)
+
+    keyed, errors = [Depends(require_api_key)], _errors(failures.Error)
+    for router in (predict.router, operations.router):
+        app.include_router(router, dependencies=keyed, responses=errors)
+    app.include_router(operations.open_router, responses=errors)
+    return app
+
+
+def _errors(shape: type) -> dict[int | str, dict[str, Any]]:
+    return {
+        "4XX": {"model": shape, "description": "The request would fail again, but for 429: the queue is full."},
+        "5XX": {"model": shape, "description": "The model is not ready (503), or a step failed."},
+    }
