@@ -7,12 +7,12 @@ import typer
 
 from ..errors import InvalidInput
 from ..harnesses.settings import EvalSettings
-from ..pipelines.kinds import MODEL_SETTINGS
+from ..pipelines.kinds import LOADING_SETTINGS
 from ..schemas import parse
 from ..settings import Settings
 from .options import options_from
 
-_OPERATOR_SETTINGS = (*MODEL_SETTINGS, "trust_remote_code")
+_OPERATOR_SETTINGS = (*LOADING_SETTINGS, "api_key", "trust_remote_code")
 
 
 def register(app: typer.Typer) -> None:

@@ -1,8 +1,7 @@
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
-
-import orjson
 
 from ..errors import InvalidInput
 from ..schemas import Position, PredictRequest, parse
@@ -76,7 +75,7 @@ class Client:
 
     def predict(self, body: Mapping[str, Any]) -> Body:
         """The reply that one `/predict` request would give, however many parts it takes."""
-        whole = orjson.loads(to_json({"priority": self._priority, **body}))  # arrays and tuples become lists
+        whole = json.loads(to_json({"priority": self._priority, **body}))  # arrays and tuples become lists
         request = parse(PredictRequest, whole)  # a bad item is refused before any part has been computed
         if request.stream:
             raise InvalidInput("stream: the client returns whole replies")

@@ -1,8 +1,9 @@
 """JSON over HTTP, with retries. A failure comes back as the kind of error that the server raised."""
 
+import json
 import random
-import time
 from collections.abc import Mapping
+from time import sleep
 from typing import Any
 
 import httpx
@@ -28,9 +29,10 @@ _FAILURES: dict[int, type[errors.LasttokenError]] = {
 
 def to_json(body: Mapping[str, Any]) -> bytes:
     try:
-        return orjson.dumps(body, default=lambda array: array.tolist())
-    except TypeError as error:
-        raise errors.InvalidInput(f"The request is not JSON: {error}") from None
+        # Not orjson, which writes NaN as null: that would mean "the default".
+        return json.dumps(body, default=lambda array: array.tolist(), separators=(",", ":")).encode()
+    except (AttributeError, TypeError) as error:
+        raise errors.InvalidInput(f"The request is not JSON, nor arrays: {error}") from None
 
 
 class Connection:
@@ -64,7 +66,7 @@ class Connection:
                 raise errors.Unavailable(f"No reply from {self._http.base_url}: {error!r}") from None
             if response.status_code not in (429, 503) or attempt == self._retries:
                 break
-            time.sleep(_seconds_to_wait(response, attempt))
+            sleep(_seconds_to_wait(response, attempt))
         return _read(response)
 
     def close(self) -> None:
