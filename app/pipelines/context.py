@@ -37,6 +37,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def process_rank() -> int:
+    """This process's place among those that `accelerate launch` started."""
+    return int(next(filter(None, map(os.getenv, ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"))), 0))
+
+
 class Context:
     """`predict` goes to the server at `url`, or else to a model that `settings` loads here on first use."""
 
@@ -66,14 +71,14 @@ class Context:
             if self._model is None:
                 self._model = self._open_model()
         body = {**body, "priority": "bulk"}
-        return self._model.post("/predict", body) if self._url else self._model(body)
+        return self._model.predict(body) if self._url else self._model(body)
 
     def _open_model(self) -> Any:
         if self._url:
             from ..client import Client
 
             key = self.settings.api_key
-            return Client(self._url, api_key=key.get_secret_value() if key else None)
+            return Client(self._url, api_key=key.get_secret_value() if key else None, progress=False)
         from ..endpoint import EndpointHandler
 
         return EndpointHandler(self.settings.model, **self.settings.model_dump(exclude={"model"}))
@@ -97,8 +102,8 @@ class Context:
         pool = ThreadPoolExecutor(workers)
         ahead: deque[Future[_Done]] = deque()
         try:
-            for shard in shards:
-                ahead.append(pool.submit(function, shard))
+            for future in _submit_each(pool, function, shards):
+                ahead.append(future)
                 if len(ahead) > 2 * workers:
                     yield ahead.popleft().result()
             while ahead:
@@ -115,3 +120,16 @@ class Context:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _submit_each(
+    pool: ThreadPoolExecutor, function: Callable[[_Shard], _Done], shards: Iterable[_Shard]
+) -> Iterator[Future[_Done]]:
+    """A failure to read the next shard waits its turn, so that the shards before it are still finished."""
+    try:
+        for shard in shards:
+            yield pool.submit(function, shard)
+    except Exception as error:
+        failed: Future[_Done] = Future()
+        failed.set_exception(error)
+        yield failed

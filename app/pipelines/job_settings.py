@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
 
 from ..schemas import Strict
+from ..storage.files import explaining_disk_errors
 from .context import Context
 
 
@@ -14,7 +15,8 @@ def _placed_by(rule: str) -> AfterValidator:
     """Hands the value to that method of the `paths.Paths` that `Kind.parse` validates with."""
 
     def place(value: object, info: ValidationInfo) -> object:
-        return getattr(info.context, rule)(value) if info.context else value
+        with explaining_disk_errors():
+            return getattr(info.context, rule)(value) if info.context else value
 
     return AfterValidator(place)
 

@@ -10,11 +10,14 @@ from pydantic import ValidationError
 from ..errors import Conflict, InvalidInput
 from ..schemas import describe, parse
 from ..settings import Settings
-from .context import Context, Result, Watcher
+from ..storage.files import explaining_disk_errors, nearest_existing
+from .context import Context, Result, Watcher, process_rank
 from .job_settings import JobSettings
 from .paths import Paths
+from .tokenize.settings import TokenizeSettings
 
-MODEL_SETTINGS = ("model", "revision", "dtype", "device", "runner", "kv_cache_mb", "api_key")
+LOADING_SETTINGS = ("model", "revision", "dtype", "device", "runner", "kv_cache_mb")
+MODEL_SETTINGS = (*LOADING_SETTINGS, "api_key")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Kind:
     summary: str
     predicts: bool = False
     """It calls `context.predict`, so a local run takes `url`, or the settings of a model to load."""
+    distributed: bool = False
+    """Under `accelerate launch` every process runs it; otherwise only the first does."""
 
     @property
     def operator_settings(self) -> tuple[str, ...]:
@@ -39,28 +44,39 @@ class Kind:
             raise InvalidInput(describe(error.errors())) from None
 
     def check(self, settings: JobSettings, context: Context) -> None:
-        if not (settings.overwrite or context.resume):
+        with explaining_disk_errors():
             for path in settings.output_paths(context.data_dir):
-                if _holds_something(path):
+                if not (folder := nearest_existing(path.parent)).is_dir():
+                    raise InvalidInput(f"{path} cannot be written, because {folder} is a file")
+                if _holds_something(path) and not (settings.overwrite or context.resume):
                     raise Conflict(f"{path} exists already: set overwrite to replace it, or resume its job")
-        settings.check(context)
+            settings.check(context)
 
     def run(self, settings: JobSettings, context: Context) -> Result:
-        return import_module(f".{self.name.replace('-', '_')}.run", __package__).run(settings, context)
+        with explaining_disk_errors():
+            return import_module(f".{self.name.replace('-', '_')}.run", __package__).run(settings, context)
 
     def __call__(
         self, *, url: str | None = None, resume: bool = False, watcher: Watcher | None = None, **values: Any
     ) -> Result:
         """Runs the job in this process, with its settings as keywords."""
+        is_first = process_rank() == 0
+        if not (is_first or self.distributed):
+            return Result([])
         operator = {name: values.pop(name) for name in self.operator_settings if name in values}
+        if url and (unused := [name for name in LOADING_SETTINGS if name in operator]):
+            raise InvalidInput(f"With url the server's own model is used, so {unused[0]} cannot be set")
         settings = self.parse(values, Paths())
         with Context(parse(Settings, operator), url=url, resume=resume, watcher=watcher) as context:
-            self.check(settings, context)
+            if is_first:
+                self.check(settings, context)
             return self.run(settings, context)
 
 
 def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
+
+tokenize = Kind("tokenize", TokenizeSettings, "Cut a text corpus into overlapping training windows.")
 
 KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}

@@ -1,15 +1,17 @@
 """What every stored format shares: atomic writes, checksums and versioned manifests."""
 
+import errno
 import glob
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..errors import InvalidInput, NotFound
+from ..errors import InvalidInput, NotFound, TooLarge
 
 MANIFEST = "manifest.json"
 
@@ -36,6 +38,23 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         yield file
+
+
+@contextmanager
+def explaining_disk_errors() -> Iterator[None]:
+    """Libraries wrap a full disk in errors of their own, so this looks along the whole chain."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                if getattr(cause, "errno", None) == code or f"(os error {code})" in str(cause):
+                    raise TooLarge(f"The disk is full ({os.strerror(code)}). Make room, then resume") from error
+            cause = cause.__context__
+        if isinstance(error, OSError) and error.filename:
+            raise InvalidInput(f"{error.filename}: {error.strerror}") from error
+        raise
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -71,6 +90,15 @@ def check_version(path: Path, version: Any, newest_version: int) -> None:
         raise InvalidInput(
             f"{path} has format version {version}, and this lasttoken reads up to {newest_version}: upgrade lasttoken"
         )
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+def free_bytes(path: Path) -> int:
+    """On the disk where `path` is or will be."""
+    return shutil.disk_usage(nearest_existing(path)).free
 
 
 def find_files(pattern: Path) -> list[Path]:

@@ -1,0 +1,44 @@
+"""A job's progress bar, on standard error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ..pipelines.context import Watcher
+
+
+class Bar(Watcher):
+    def __init__(self, display: Progress, name: str) -> None:
+        self._display = display
+        self._task = display.add_task(name, total=None, amount="", losses="", visible=False)
+        self._alerts: set[str] = set()
+
+    def progress(self, done: float, total: float | None, unit: str) -> None:
+        amount = decimal(int(done)) if unit == "bytes" else f"{done:,.0f} {unit}"
+        self._display.update(self._task, completed=done, total=total, amount=amount, visible=True)
+
+    def status(self, values: dict[str, Any]) -> None:
+        if "total" in values.get("losses", {}):
+            self._display.update(self._task, losses=f"loss {values['losses']['total']:.4g}")
+        for alert in values.get("alerts", []):
+            if alert not in self._alerts:
+                self._alerts.add(alert)
+                self._display.console.print(alert, markup=False)
+
+
+@contextmanager
+def progress_bar(name: str, hidden: bool) -> Iterator[Bar]:
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[amount]}"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[losses]}"),
+    )
+    with Progress(*columns, console=Console(stderr=True, quiet=hidden), refresh_per_second=4) as display:
+        yield Bar(display, name)

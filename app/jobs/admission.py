@@ -1,0 +1,17 @@
+"""The checks that a job passes before it is queued, and again before each run, since files change meanwhile."""
+
+from typing import Any
+
+from ..pipelines.context import Context
+from ..pipelines.job_settings import JobSettings
+from ..pipelines.kinds import Kind
+from .confinement import ConfinedPaths
+
+
+def admit(kind: Kind, values: Any, context: Context) -> JobSettings:
+    paths = ConfinedPaths(context.settings)
+    settings = kind.parse(values, paths)
+    for path in settings.output_paths(paths.data_dir):
+        paths.writable(path)
+    kind.check(settings, context)
+    return settings

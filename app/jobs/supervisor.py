@@ -1,0 +1,192 @@
+"""Runs the table's jobs one at a time, oldest first, each in a worker process.
+
+A job's log file is also its lock, held by the supervisor and inherited by the worker. So two runs of one job never
+overlap, and a job marked as running whose lock is free was interrupted.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+from ..errors import Conflict, Unavailable
+from ..pipelines.context import Context
+from ..pipelines.kinds import KINDS, Kind
+from ..settings import Settings
+from . import worker
+from .admission import admit
+from .confinement import JOBS_FOLDER
+from .job import ACTIVE, Job
+from .table import JobTable, now
+
+MAX_DEATHS = 5
+IDLE_SECONDS = 1.0
+WATCH_SECONDS = 0.1
+CANCEL_SECONDS = 10
+logger = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings.model_copy(update={"data_dir": settings.data_dir.resolve()})
+        self.table = JobTable(self._settings.data_dir / JOBS_FOLDER)
+        self._wake = threading.Event()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, kind: Kind, values: Any) -> Job:
+        claims = admit(kind, values, Context(self._settings)).output_paths(self._settings.data_dir)
+        job = self.table.add(kind.name, values, self._settings.model if kind.predicts else None, claims)
+        self._wake.set()
+        return job
+
+    def cancel(self, job_id: str) -> Job:
+        """Returns once the worker is gone, so that the job's files have stopped changing."""
+        job = self.table.change(job_id, ACTIVE, state="cancelled", finished_at=now()) or self.table.get(job_id)
+        if job.state != "cancelled":
+            raise Conflict(f"Job {job_id} has {job.state} already")
+        for _ in range(round(CANCEL_SECONDS / WATCH_SECONDS)):
+            with self._lock(job_id) as log:
+                if log:
+                    break
+            time.sleep(WATCH_SECONDS)
+        return job
+
+    def resume(self, job_id: str) -> Job:
+        model = self._settings.model if KINDS[self.table.get(job_id).kind].predicts else None
+        fields = {"state": "queued", "model": model, "error": None, "finished_at": None}
+        job = self.table.change(job_id, ["failed", "cancelled"], **fields)
+        if not job:
+            raise Conflict(f"Only a failed or cancelled job resumes; the state of {job_id} is {self._state(job_id)}")
+        self._wake.set()
+        return job
+
+    def start(self, url: str) -> None:
+        """`url` is where workers reach the model."""
+        self._thread = threading.Thread(target=self._supervise, args=(url,), name="supervisor", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Kills the worker. Its job resumes at the next start."""
+        self._stopping.set()
+        self._wake.set()
+        if self._thread:
+            self._thread.join()
+
+    def _supervise(self, url: str) -> None:
+        while not self._stopping.is_set():
+            self._wake.clear()
+            try:
+                if self._run_next(url):
+                    continue
+            except (Unavailable, OSError) as error:
+                logger.error("Jobs are held up: %s", error)
+            self._wake.wait(IDLE_SECONDS)
+
+    def _run_next(self, url: str) -> bool:
+        for job in reversed(self.table.newest(ACTIVE)):
+            if job.model not in (None, self._settings.model):
+                continue
+            with self._lock(job.id) as log:
+                if log and self._record(job.id, ACTIVE, state="running"):
+                    self.table.keep_reserve()
+                    if outcome := self._run(job, url, log):
+                        self._record(job.id, ["running"], **outcome, finished_at=now())
+                    return True
+        return False
+
+    def _run(self, job: Job, url: str, log: BinaryIO) -> dict[str, Any] | None:
+        """Replaces a worker that dies, for as long as the job gets further. None if the job was taken away."""
+        deaths, furthest = 0, job.progress.done
+        while deaths < MAX_DEATHS:
+            with self._worker(job.id, url, log) as process:
+                printed = self._watch(job.id, process)
+            if not self._is_wanted(job.id):
+                return None
+            with suppress(ValueError):
+                return json.loads(printed)
+            ending = _describe_ending(process.returncode)
+            with suppress(OSError):
+                log.write(f"The worker {ending}\n".encode())
+            done = self.table.get(job.id).progress.done
+            deaths, furthest = (1, done) if done > furthest else (deaths + 1, furthest)
+        return {
+            "state": "failed",
+            "error": f"The worker died {deaths} times without getting further. The last {ending}",
+        }
+
+    @contextmanager
+    def _worker(self, job_id: str, url: str, log: BinaryIO) -> Iterator[subprocess.Popen[bytes]]:
+        key = self._settings.api_key
+        settings = self._settings.model_dump(mode="json") | {
+            "admin_key": None,
+            "api_key": key and key.get_secret_value(),
+        }
+        environment = {name: value for name, value in os.environ.items() if name != "LASTTOKEN_ADMIN_KEY"}
+        lifeline, our_end = os.pipe()
+        with os.fdopen(lifeline), os.fdopen(our_end, "w"):
+            # -P keeps the working directory, which may be where uploads land, out of the import path.
+            command = [sys.executable, "-P", "-u", "-m", worker.__name__, job_id, url]
+            with subprocess.Popen(
+                command,
+                stdin=lifeline,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment | {worker.SETTINGS_VARIABLE: json.dumps(settings)},
+                start_new_session=True,
+            ) as process:
+                try:
+                    yield process
+                finally:
+                    _kill_group(process)
+
+    def _watch(self, job_id: str, process: subprocess.Popen[bytes]) -> bytes:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return process.communicate(timeout=WATCH_SECONDS)[0]
+            # A dead worker's children would keep its pipe open.
+            if process.poll() is not None or not self._is_wanted(job_id):
+                _kill_group(process)
+
+    def _is_wanted(self, job_id: str) -> bool:
+        return not self._stopping.is_set() and self._state(job_id) == "running"
+
+    def _state(self, job_id: str) -> str:
+        return self.table.get(job_id).state
+
+    def _record(self, job_id: str, while_in: Any, **fields: Any) -> Job | None:
+        try:
+            return self.table.change(job_id, while_in, **fields)
+        except Unavailable:
+            self.table.release_reserve()
+            return self.table.change(job_id, while_in, **fields)
+
+    @contextmanager
+    def _lock(self, job_id: str) -> Iterator[BinaryIO | None]:
+        """The job's log, open for appending; None while a run holds it."""
+        with self.table.log_path(job_id).open("ab", buffering=0) as log:
+            try:
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                yield None
+            else:
+                yield log
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _describe_ending(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, as happens when memory runs out"
+    return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}: see the job's log"

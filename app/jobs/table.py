@@ -1,0 +1,122 @@
+"""The job table: SQLite in WAL mode, shared by servers and their workers."""
+
+import json
+import secrets
+import sqlite3
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic_core import to_json
+
+from ..errors import Conflict, NotFound, Unavailable
+from ..storage.files import check_version
+from .job import ACTIVE, Job, State
+
+VERSION = 1
+RESERVE_BYTES = 2**20
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS jobs (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    state TEXT NOT NULL,
+    claims TEXT NOT NULL,  -- a JSON list of the paths that it writes
+    job TEXT NOT NULL      -- the whole Job as JSON
+);
+CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
+"""
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class JobTable:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._path = folder / "jobs.sqlite"
+        self._lock = threading.RLock()
+        with self._in_use():
+            self._database = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
+            version = self._database.execute("PRAGMA user_version").fetchone()[0]
+            check_version(self._path, version, VERSION)
+            self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            if not version:
+                self._database.executescript(f"{_SCHEMA} PRAGMA user_version = {VERSION}")
+
+    def log_path(self, job_id: str) -> Path:
+        return self._folder / f"{job_id}.log"
+
+    def add(self, kind: str, settings: dict[str, Any], model: str | None, claims: Collection[Path]) -> Job:
+        job = Job(id=secrets.token_hex(6), kind=kind, state="queued", settings=settings, model=model, created_at=now())
+        names = [str(path) for path in claims]
+        with self._transaction():
+            for other, theirs in self._database.execute("SELECT id, claims FROM jobs WHERE state IN (?, ?)", ACTIVE):
+                if shared := set(names) & set(json.loads(theirs)):
+                    raise Conflict(f"Job {other} has not finished, and writes {min(shared)} too")
+            self._database.execute(
+                "INSERT INTO jobs (id, state, claims, job) VALUES (?, ?, ?, ?)",
+                (job.id, job.state, json.dumps(names), job.model_dump_json()),
+            )
+        return job
+
+    def get(self, job_id: str) -> Job:
+        for job in self._select("WHERE id = ?", job_id):
+            return job
+        raise NotFound(f"No job has the id {job_id!r:.80}")
+
+    def newest(self, states: Collection[State] = get_args(State), limit: int = -1, offset: int = 0) -> list[Job]:
+        marks = ", ".join("?" * len(states))
+        return self._select(f"WHERE state IN ({marks}) ORDER BY number DESC LIMIT ? OFFSET ?", *states, limit, offset)
+
+    def change(self, job_id: str, while_in: Collection[State], **fields: Any) -> Job | None:
+        """Sets the fields, unless the job has left those states: then nothing changes, and None comes back."""
+        with self._transaction():
+            job = self.get(job_id)
+            if job.state not in while_in:
+                return None
+            job = Job.model_validate_json(as_json(job.model_dump() | fields))
+            if job.state != "running":
+                job.progress.seconds_left = None
+            self._database.execute(
+                "UPDATE jobs SET state = ?, job = ? WHERE id = ?", (job.state, job.model_dump_json(), job_id)
+            )
+        return job
+
+    def keep_reserve(self) -> None:
+        """Sets disk space aside, so that a job which fills the disk can still be marked as failed."""
+        with suppress(OSError):
+            (self._folder / "reserve").write_bytes(secrets.token_bytes(RESERVE_BYTES))
+
+    def release_reserve(self) -> None:
+        (self._folder / "reserve").unlink(missing_ok=True)
+
+    def _select(self, clause: str, *values: Any) -> list[Job]:
+        with self._in_use():
+            rows = self._database.execute(f"SELECT job FROM jobs {clause}", values).fetchall()
+        return [Job.model_validate_json(job) for (job,) in rows]
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._in_use(), self._database:
+            self._database.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except sqlite3.DatabaseError as error:
+                raise Unavailable(f"The job table {self._path} cannot be used: {error}") from None
+
+
+def as_json(value: Any) -> bytes:
+    """A NaN loss becomes null, and a numpy or torch value a plain one, rather than failing the job."""
+    return to_json(
+        value, inf_nan_mode="null", fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd)
+    )

@@ -1,0 +1,98 @@
+"""The admin routes: jobs and their files, behind a key of their own."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import PlainTextResponse, StreamingResponse
+
+from ..errors import Conflict, NotFound, Unauthorized
+from ..jobs.confinement import ConfinedPaths
+from ..jobs.job import Job, JobList
+from ..jobs.key import ensure_admin_key
+from ..jobs.supervisor import Supervisor
+from ..pipelines.kinds import KINDS, Kind
+from ..settings import Settings
+from ..storage.files import explaining_disk_errors
+from . import admin_files
+from .json_body import read_json
+from .openapi import request_body
+
+MAX_LOG_BYTES = 2**20
+MAX_LISTED = 1000
+
+_bearer = HTTPBearer(scheme_name="Admin key", description="LASTTOKEN_ADMIN_KEY, or admin.key.", auto_error=False)
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+
+
+class Admin:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._paths = ConfinedPaths(settings)
+        with explaining_disk_errors():
+            self._supervisor = Supervisor(settings)
+            self._key = ensure_admin_key(settings).encode()
+        self._table = self._supervisor.table
+        self.start, self.stop = self._supervisor.start, self._supervisor.stop
+
+        self.router = router = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(self.require_key)])
+        for kind in KINDS.values():
+            describe = {"name": kind.name, "description": kind.summary, "openapi_extra": request_body(kind.settings)}
+            router.post(f"/jobs/{kind.name}", status_code=202, **describe)(self._submitter(kind))  # type: ignore[arg-type]
+        router.post("/jobs/{kind}", include_in_schema=False)(_unknown_kind)
+        router.get("/jobs")(self.list_jobs)
+        router.get("/jobs/{id}")(self.get_job)
+        router.post("/jobs/{id}/cancel")(self.cancel_job)
+        router.post("/jobs/{id}/resume", status_code=202)(self.resume_job)
+        router.get("/jobs/{id}/logs", response_class=PlainTextResponse)(self.get_logs)
+        router.get("/jobs/{id}/download", response_class=StreamingResponse)(self.download_outputs)
+        router.include_router(admin_files.create_router(self._paths))
+
+    async def require_key(self, bearer: Bearer) -> None:
+        if not hmac.compare_digest(bearer.credentials.encode("latin-1") if bearer else b"", self._key):
+            raise Unauthorized("Admin routes need the admin key, sent as 'Authorization: Bearer KEY'")
+
+    def _submitter(self, kind: Kind) -> Callable[[Request], Awaitable[Job]]:
+        async def submit(request: Request) -> Job:
+            return await run_in_threadpool(self._supervisor.submit, kind, await read_json(request, self._settings))
+
+        return submit
+
+    def list_jobs(
+        self, limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 100, offset: Annotated[int, Query(ge=0, lt=2**63)] = 0
+    ) -> JobList:
+        return JobList(jobs=self._table.newest(limit=limit, offset=offset))
+
+    def get_job(self, id: str) -> Job:
+        return self._table.get(id)
+
+    def cancel_job(self, id: str) -> Job:
+        """Stops a queued or running job. What it has finished stays."""
+        return self._supervisor.cancel(id)
+
+    def resume_job(self, id: str) -> Job:
+        """Queues a failed or cancelled job again, to go on from its last shard or checkpoint."""
+        return self._supervisor.resume(id)
+
+    def get_logs(self, id: str) -> PlainTextResponse:
+        """The last MiB of what the job's workers printed."""
+        path, text = self._table.log_path(self._table.get(id).id), b""
+        if path.exists():
+            with path.open("rb") as log:
+                log.seek(max(path.stat().st_size - MAX_LOG_BYTES, 0))
+                text = log.read(MAX_LOG_BYTES)
+        return PlainTextResponse(text.decode(errors="replace"), headers=admin_files.INERT)
+
+    def download_outputs(self, id: str) -> StreamingResponse:
+        """The job's outputs as one zip file."""
+        job = self._table.get(id)
+        if job.state != "succeeded":
+            raise Conflict(f"Job {id} has no outputs yet: its state is {job.state}")
+        return admin_files.zip_response(self._paths, job.outputs, f"{job.kind}-{job.id}.zip")
+
+
+def _unknown_kind(kind: str) -> None:
+    raise NotFound(f"No kind of job is called {kind!r:.80}; there are {', '.join(KINDS)}")
