@@ -67,6 +67,19 @@ def newest(output_dir: Path) -> Path | None:
     return max(output_dir.glob("checkpoint_*"), key=lambda folder: manifest(folder)["step"], default=None)
 
 
+def changed(output_dir: Path, run: dict[str, Any]) -> list[str]:
+    """What differs between this run and the one whose checkpoints are there."""
+    saved = manifest(folder)["run"] if (folder := newest(output_dir)) else run
+    return [name for name, value in run.items() if saved.get(name) != value]
+
+
+def discard(output_dir: Path, pattern: str = "checkpoint_*") -> None:
+    doomed = output_dir / ".checkpoint.discarded"
+    for folder in sorted(output_dir.glob(pattern)):
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+
 def manifest(folder: Path) -> dict[str, Any]:
     return read_manifest(folder / MANIFEST, FORMAT, VERSION)
 

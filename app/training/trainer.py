@@ -134,6 +134,13 @@ class Trainer:
         if self._best_weights is not None:
             self.model.load_state_dict(self._best_weights)
 
+    def discard_checkpoints(self, keep_resumable: bool = False) -> None:
+        """Makes `train` start afresh; with `keep_resumable`, only if the checkpoints are another run's."""
+        folder = self.config.output_dir
+        if folder and self.is_main and (not keep_resumable or checkpoints.changed(folder, self._run)):
+            checkpoints.discard(folder)
+        self.accelerator.wait_for_everyone()
+
     def _learn(self, indices: Indices) -> None:
         config, step = self.config, self.step + 1
         reseed(self.accelerator, config.seed, step)
@@ -235,8 +242,7 @@ class Trainer:
         output_dir = self.config.output_dir
         if output_dir is None or (folder := checkpoints.newest(output_dir)) is None:
             return
-        saved_run = checkpoints.manifest(folder)["run"]
-        if changed := [name for name, value in self._run.items() if saved_run.get(name) != value]:
+        if changed := checkpoints.changed(output_dir, self._run):
             raise Conflict(f"{folder} is from a run with other {', '.join(changed)}: restore them, or start afresh")
         self._progress = checkpoints.read_progress(folder)
         self.model.load_state_dict(checkpoints.read_weights(folder))
