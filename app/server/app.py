@@ -9,14 +9,15 @@ from starlette.exceptions import HTTPException
 from .. import __version__
 from ..errors import LasttokenError
 from . import failures
+from .admin import Admin
 from .gateway import Gateway
 from .keys import require_api_key
 from .openapi import DocumentedApp
 from .request_log import RequestLog
-from .routers import operations, predict
+from .routers import embed, openai, operations, predict, tokenizer
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: Gateway, admin: Admin) -> FastAPI:
     app = DocumentedApp(
         title="lasttoken",
         summary="A language model's answers, with the exact last-token hidden state behind them.",
@@ -29,9 +30,12 @@ def create_app(gateway: Gateway) -> FastAPI:
         app.add_exception_handler(kind, failures.respond)
 
     keyed, errors = [Depends(require_api_key)], _errors(failures.Error)
-    for router in (predict.router, operations.router):
+    for router in (predict.router, embed.router, tokenizer.router, operations.router):
         app.include_router(router, dependencies=keyed, responses=errors)
+    app.include_router(openai.router, dependencies=keyed, responses=_errors(failures.OpenAIError))
     app.include_router(operations.open_router, responses=errors)
+    app.include_router(admin.router, responses=errors)
+    app.include_router(operations.admin_router, dependencies=[Depends(admin.require_key)], responses=errors)
     return app
 
 

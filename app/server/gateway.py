@@ -46,7 +46,7 @@ Translate = Callable[[Any, "Service"], Exchange | dict[str, Any]]
 
 
 def json_route(router: APIRouter, path: str, body: type[BaseModel], reply: Any) -> Callable[[Translate], Translate]:
-    """Serves POST `path` by a function from a valid body to an Exchange, or straight to the reply. It runs in a thread."""
+    """Serves POST `path` by a function, run in a thread, from a valid body to an Exchange or straight to the reply."""
 
     def register(translate: Translate) -> Translate:
         async def endpoint(request: Request) -> Response:

@@ -1,0 +1,81 @@
+"""OpenAI's protocol."""
+
+import base64
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from fastapi import APIRouter, Request
+
+from ....schemas import PredictRequest, parse
+from ....service.results import Extras
+from ...foreign import as_inputs
+from ...gateway import Exchange, gateway_of, json_route
+from .choices import ChatCompletion, Json, TextCompletion
+from .requests import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
+
+if TYPE_CHECKING:
+    from ....service import Call, Service
+
+router = APIRouter(prefix="/v1", tags=["openai"])
+_STARTED = int(time.time())
+
+
+@json_route(router, "/completions", CompletionRequest, Json)
+def completions(body: CompletionRequest, service: "Service") -> Exchange:
+    """Continues texts or token ids, with no chat template."""
+    scored = body.logprobs is not None
+    request = _generation(body, as_inputs(body.prompt), chat=False, max_new_tokens=body.max_tokens, logprobs=scored)
+    extras = Extras(top_logprobs=body.logprobs or 0, prompt_logprobs=body.echo and scored)
+    completion: Callable[[Call], TextCompletion] = partial(TextCompletion, body, service)
+    return Exchange(request, lambda call: completion(call).reply(), completion, extras, "prompt")
+
+
+@json_route(router, "/chat/completions", ChatRequest, Json)
+def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
+    """Answers a conversation. Reasoning goes to reasoning_content."""
+    request = _generation(
+        body,
+        [message.as_message() for message in body.messages],
+        max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        logprobs=body.logprobs,
+        enable_thinking=body.chat_template_kwargs.enable_thinking,
+    )
+    completion: Callable[[Call], ChatCompletion] = partial(ChatCompletion, body, service)
+    extras = Extras(top_logprobs=body.top_logprobs)
+    return Exchange(request, lambda call: completion(call).reply(), completion, extras, "messages")
+
+
+@json_route(router, "/embeddings", EmbeddingRequest, Json)
+def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
+    """The raw last-token state of each text, never normalised. A text longer than the context is refused."""
+
+    def reply(call: "Call") -> Json:
+        rows = call.rows()
+        vectors: list[Any] = [row.hidden for row in rows]
+        if body.encoding_format == "base64":
+            vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+        tokens = sum(row.n_tokens for row in rows)
+        return {
+            "object": "list",
+            "data": [{"object": "embedding", "index": at, "embedding": vector} for at, vector in enumerate(vectors)],
+            "model": service.info()["model"],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    parameters = {"mode": "embed", "max_length": sys.maxsize}
+    request = parse(PredictRequest, {"inputs": as_inputs(body.input), "parameters": parameters})
+    return Exchange(request, reply, extras=Extras(refuse_cut=True), inputs_name="input")
+
+
+@router.get("/models")
+def models(request: Request) -> Json:
+    """The one model that is served."""
+    name = gateway_of(request).require_service().info()["model"]
+    return {"object": "list", "data": [{"id": name, "object": "model", "created": _STARTED, "owned_by": "lasttoken"}]}
+
+
+def _generation(body: GenerationRequest, inputs: list[Any], **parameters: Any) -> PredictRequest:
+    return parse(PredictRequest, {"inputs": inputs, "parameters": body.sampling() | parameters, "stream": body.stream})

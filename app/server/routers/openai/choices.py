@@ -1,0 +1,149 @@
+"""Turns rows and deltas into OpenAI's choices. A plain choice is built as a stream's would be, in one piece."""
+
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from ....service.results import Delta, Row, Token
+from ...foreign import as_inputs
+from .reasoning import ReasoningSplitter
+from .requests import ChatRequest, CompletionRequest, GenerationRequest
+
+if TYPE_CHECKING:
+    from ....service import Call, Service
+
+Json = dict[str, Any]
+_PROMPT_END_TOKENS = 16  # more than any reasoning marker and the blank after it take
+
+
+class _Completion:
+    """One call's reply, whole or as a `gateway.Stream`."""
+
+    id_prefix: str
+    reply_object: str
+    chunk_object: str
+
+    def __init__(self, body: GenerationRequest, service: "Service", call: "Call") -> None:
+        self._options = body
+        self._text = service.text
+        self._call = call
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.reply_object,
+            "created": int(time.time()),
+            "model": service.info()["model"],
+        }
+
+    def reply(self) -> Json:
+        rows = enumerate(self._call.rows())
+        choices = [self._choice(index, row.text, row.tokens, row) for index, row in rows]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def events(self, delta: Delta) -> Iterator[Json]:
+        if choice := self._choice(delta.index, delta.text, [delta.token] if delta.token else [], delta.row):
+            yield self._head | {"choices": [choice]}
+
+    def closing_events(self) -> Iterator[Json | bytes]:
+        if self._options.stream_options.include_usage:
+            yield self._head | {"choices": [], "usage": self._usage()}
+        yield b"[DONE]"
+
+    def _choice(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
+        content = self._content(index, text, tokens, ended)
+        if content is None:
+            return None
+        choice = {"index": index, **content, "finish_reason": ended and ("length" if ended.hit_cap else "stop")}
+        if ended and self._options.return_hidden:
+            choice |= {"hidden": ended.hidden, "hit_cap": ended.hit_cap}
+        return choice
+
+    def _content(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
+        """What the next piece of a row adds to its choice, or None while there is nothing to send."""
+        raise NotImplementedError
+
+    def _usage(self) -> Json:
+        prompt = sum(map(len, self._call.prompts))
+        completion = sum(row.n_tokens for row in self._call.rows())
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+class TextCompletion(_Completion):
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionRequest, service: "Service", call: "Call") -> None:
+        super().__init__(body, service, call)
+        self._body = body
+        self._prompts = as_inputs(body.prompt)
+        self._offsets: dict[int, int] = {}  # per row that has begun, where its next token starts
+
+    def _content(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
+        scored = self._body.logprobs is not None
+        if self._body.echo and scored:  # the prompt's scores come with the finished row
+            if ended is None:
+                return None
+            text, tokens = ended.text, [*ended.prompt_tokens, *ended.tokens]
+        if self._body.echo and index not in self._offsets:
+            prompt = self._prompts[index // self._body.n]
+            text = (prompt if isinstance(prompt, str) else self._text.decode(prompt)) + text
+        *offsets, self._offsets[index] = accumulate(
+            (len(token.text) for token in tokens), initial=self._offsets.get(index, 0)
+        )
+        if not scored:
+            return {"text": text, "logprobs": None} if text or ended else None
+        logprobs = {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [None if token.logprob is None else _by_text(token) for token in tokens],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+
+class ChatCompletion(_Completion):
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, service: "Service", call: "Call") -> None:
+        super().__init__(body, service, call)
+        self._body = body
+        self._prompt_end = service.text.decode(call.prompts[0][-_PROMPT_END_TOKENS:])
+        self._splitters: dict[int, ReasoningSplitter] = {}
+
+    def _content(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
+        message: Json = {}
+        if index not in self._splitters:
+            self._splitters[index] = ReasoningSplitter(self._prompt_end)
+            message = {"role": "assistant", "content": ""}
+        reasoning, answer = self._splitters[index].feed(text, last=ended is not None)
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if answer:
+            message["content"] = answer
+        logprobs = None
+        if self._body.logprobs:
+            entries = [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
+            logprobs = {"content": entries}
+        if not (message or logprobs or ended):
+            return None
+        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+
+
+def _by_text(token: Token) -> dict[str, float | None]:
+    """Tokens can share a text. The likeliest keeps it, or lm-eval would take a worse one for the greedy choice."""
+    alternatives: dict[str, float | None] = {}
+    for each in (*token.top, token):
+        alternatives.setdefault(each.text, each.logprob)
+    return alternatives
+
+
+def _entry(token: Token) -> Json:
+    whole_characters = "\N{REPLACEMENT CHARACTER}" not in token.text
+    return {
+        "token": token.text,
+        "logprob": token.logprob,
+        "bytes": [*token.text.encode()] if whole_characters else None,
+    }

@@ -1,0 +1,62 @@
+"""The remote tokenizer that lm-eval looks for."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+from ...schemas import Strict, Text
+from ..gateway import gateway_of, json_route
+
+if TYPE_CHECKING:
+    from ...service import Service
+
+router = APIRouter(tags=["tokenizer"])
+
+
+class TokenizeRequest(Strict):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "A cat sat."}]})
+
+    prompt: Text
+    add_special_tokens: bool = Field(True, description="Add the begin token, if the tokenizer does so.")
+
+
+class Tokens(Strict):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [49, 2644, 2643, 30]}]})
+
+    tokens: list[Annotated[StrictInt, Field(ge=0)]] = Field(fail_fast=True)
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+class TokenizerInfo(BaseModel):
+    eos_token: str | None
+    bos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+
+
+@json_route(router, "/tokenize", TokenizeRequest, Tokens)
+def tokenize(body: TokenizeRequest, service: "Service") -> dict[str, Any]:
+    """The ids of a text. The text of a special token becomes that token."""
+    return {"tokens": service.text.encode(body.prompt, add_special_tokens=body.add_special_tokens)}
+
+
+@json_route(router, "/detokenize", Tokens, Detokenized)
+def detokenize(body: Tokens, service: "Service") -> dict[str, Any]:
+    """The text of ids, special tokens included."""
+    return {"prompt": service.text.decode(body.tokens)}
+
+
+@router.get("/tokenizer_info")
+def tokenizer_info(request: Request) -> TokenizerInfo:
+    """The special tokens and the chat template."""
+    text = gateway_of(request).require_service().text
+    return TokenizerInfo(
+        eos_token=text.tokenizer.eos_token,
+        bos_token=text.tokenizer.bos_token,
+        pad_token=text.tokenizer.pad_token,
+        chat_template=text.tokenizer.get_chat_template() if text.has_template else None,
+    )
