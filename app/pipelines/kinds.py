@@ -11,10 +11,12 @@ from ..errors import Conflict, InvalidInput
 from ..schemas import describe, parse
 from ..settings import Settings
 from ..storage.files import explaining_disk_errors, nearest_existing
+from .collect.settings import CollectSettings
 from .context import Context, Result, Watcher, process_rank
 from .job_settings import JobSettings
 from .paths import Paths
 from .tokenize.settings import TokenizeSettings
+from .train_verifier.settings import TrainVerifierSettings
 
 LOADING_SETTINGS = ("model", "revision", "dtype", "device", "runner", "kv_cache_mb")
 MODEL_SETTINGS = (*LOADING_SETTINGS, "api_key")
@@ -78,5 +80,9 @@ def _holds_something(path: Path) -> bool:
 
 
 tokenize = Kind("tokenize", TokenizeSettings, "Cut a text corpus into overlapping training windows.")
+collect = Kind("collect", CollectSettings, "Store a dataset's answers, labels and states.", predicts=True)
+train_verifier = Kind(
+    "train-verifier", TrainVerifierSettings, "Train a verifier on stored states, and report on it.", distributed=True
+)
 
 KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}

@@ -29,9 +29,8 @@ class StoreWriter:
             if resume:
                 self.manifest = self._verified_manifest()
             else:
-                self._clear()
                 self.manifest = Manifest(settings=dict(settings))
-                self.commit()
+                self._clear()
             self._open = self._open.pop_all()
 
     def append(self, samples: Sequence[Sample], reply: Mapping[str, Any]) -> None:
@@ -91,10 +90,14 @@ class StoreWriter:
         return store.manifest
 
     def _clear(self) -> None:
+        old = [path for name in (ROWS, PROMPT, layer_file("*")) for path in self.path.glob(name)]
         if (self.path / MANIFEST).exists():
             Manifest.read(self.path)  # another format's folder is not ours to replace
-        for path in (self.path / MANIFEST, self.path / ROWS, self.path / PROMPT, *self.path.glob(layer_file("*"))):
-            path.unlink(missing_ok=True)
+        elif old:
+            raise Conflict(f"{old[0]} is in the way, and is not part of a state store")
+        self.commit()
+        for path in old:
+            path.unlink()
 
     def _write(self, name: str, data: bytes) -> None:
         extent = self.manifest.files[name]

@@ -6,7 +6,9 @@ The files only grow. `manifest.json` says how much of each is valid, so what a k
 
 import os
 import zlib
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -105,15 +107,18 @@ class StateStore:
     def __len__(self) -> int:
         return self.manifest.rows
 
+    def __iter__(self) -> Iterator[Sample]:
+        self.verify(ROWS)
+        with (self.path / ROWS).open("rb") as file:
+            yield from map(Sample.model_validate_json, islice(file, len(self)))
+
     @property
     def layers(self) -> list[int]:
         return self.manifest.layers
 
     @cached_property
     def samples(self) -> list[Sample]:
-        self.verify(ROWS)
-        with (self.path / ROWS).open("rb") as file:
-            return [Sample.model_validate_json(file.readline()) for _ in range(len(self))]
+        return list(self)
 
     @property
     def labels(self) -> NDArray[np.float32]:
@@ -154,3 +159,13 @@ class StateStore:
         if path.is_symlink() or not path.is_file() or path.stat().st_size < size:
             raise InvalidInput(f"{path} is missing, a link, or shorter than the {size} bytes that the manifest lists")
         return path
+
+
+def common_layers(stores: Sequence[StateStore]) -> list[int]:
+    """The layers that all of them hold, if they are finished and their states can be mixed."""
+    for store in stores:
+        if not store.manifest.complete:
+            raise InvalidInput(f"{store.path} is not finished: resume the run that writes it")
+        if difference := stores[0].origin.differs_from(store.origin):
+            raise InvalidInput(f"{stores[0].path} and {store.path} cannot be mixed: {difference}")
+    return sorted(set.intersection(*(set(store.layers) for store in stores)))

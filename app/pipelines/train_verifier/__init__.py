@@ -1,0 +1,1 @@
+"""State stores into a verifier that the server can use, and its report."""

@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, field_validator
+
+from ...schemas import Number
+from ...storage.states import StateStore, common_layers
+from ...training.config import TrainingSettings
+from ...training.verifier.scorer import WEIGHTS, check_name
+from ..context import Context
+from ..job_settings import InputPath, JobSettings
+
+
+class TrainVerifierSettings(TrainingSettings, JobSettings):
+    store: list[InputPath] = Field(min_length=1, description="A state store, or several of one model.")
+    name: Annotated[str, AfterValidator(check_name)] = Field(description="What requests will call the verifier.")
+    val_split: Number = Field(0.15, gt=0, le=0.4, description="The share of groups that choices are made on.")
+    test_split: Number = Field(0.15, gt=0, le=0.4, description="The share of groups that the report is about.")
+
+    @field_validator("store", mode="before")
+    @classmethod
+    def _one_store_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | Path) else value
+
+    def folder(self, data_dir: Path) -> Path:
+        return data_dir.absolute() / "verifiers" / self.name
+
+    def output_paths(self, data_dir: Path) -> list[Path]:
+        return [self.folder(data_dir) / WEIGHTS]
+
+    def check(self, context: Context) -> None:
+        common_layers([StateStore(path) for path in self.store])

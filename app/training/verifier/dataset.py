@@ -1,0 +1,81 @@
+"""Labelled states from one or more stores. One layer is in memory at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import InvalidInput
+from ...storage.states import PROMPT, Sample, StateStore, common_layers, layer_file
+from .splits import merged_groups, split_by_group
+
+Source = int | Literal["prompt"]
+
+
+@dataclass(frozen=True)
+class Split:
+    rows: NDArray[np.int64]  # ascending, counted through all the stores
+    samples: list[Sample]
+    labels: NDArray[np.float32]
+    groups: NDArray[np.int64]  # numbered from 0: the answers to one question, among which best-of-n picks
+    clusters: NDArray[np.int64]  # numbered from 0: merged groups, which splits and the bootstrap keep whole
+
+
+class LabelledStates:
+    """Raises `InvalidInput` for stores that no verifier can be trained on."""
+
+    def __init__(self, stores: Sequence[StateStore], val_split: float, test_split: float, seed: int) -> None:
+        self.stores = stores
+        self.origin = stores[0].origin
+        self.layers = common_layers(stores)
+        self.samples = [sample for store in stores for sample in store]
+        self.has_prompts = all(PROMPT in store.manifest.files for store in stores) and all(
+            sample.question is not None for sample in self.samples
+        )
+        labels = np.array([sample.label for sample in self.samples], dtype=np.float32)
+        clusters = merged_groups(self.samples)
+        store_of_row = np.repeat(np.arange(len(stores)), [len(store) for store in stores])
+        self.train, self.validation, self.test = (
+            Split(
+                rows,
+                [self.samples[row] for row in rows],
+                labels[rows],
+                _numbered([f"{store_of_row[row]} {self.samples[row].group}" for row in rows]),
+                _numbered([clusters[row] for row in rows]),
+            )
+            for rows in split_by_group(clusters, labels, val_split, test_split, seed)
+        )
+        for store in stores:
+            for layer in self.layers:
+                _check(store, layer)
+            if self.has_prompts:
+                _check(store, "prompt")
+
+    def states(self, source: Source, split: Split) -> NDArray[np.float32]:
+        """A copy. The files are mapped only meanwhile, so their pages do not add up in this process."""
+        parts, start = [], 0
+        for store in self.stores:
+            rows = split.rows[(split.rows >= start) & (split.rows < start + len(store))]
+            parts.append(_mapped(store, source)[rows - start])
+            start += len(store)
+        return np.concatenate(parts)
+
+
+def _mapped(store: StateStore, source: Source) -> NDArray[np.float32]:
+    return np.asarray(store.prompt_hidden if source == "prompt" else store.layer(source))
+
+
+def _check(store: StateStore, source: Source) -> None:
+    name = PROMPT if source == "prompt" else layer_file(source)
+    if len(bad := np.flatnonzero(~np.isfinite(_mapped(store, source)).all(axis=1))):
+        raise InvalidInput(
+            f"{store.path / name} has non-finite states in {len(bad)} rows, first in row {bad[0]} "
+            f"(id {store.samples[bad[0]].id})"
+        )
+    store.verify(name)
+
+
+def _numbered(names: list[str]) -> NDArray[np.int64]:
+    return np.unique(np.array(names, dtype=object), return_inverse=True)[1]
