@@ -8,7 +8,15 @@ __version__ = "0.1.0"
 _HOMES = {
     "Client": ".client",
     "EndpointHandler": ".endpoint",
+    "PackedDataset": ".storage.packed",
     "Settings": ".settings",
+    "StateStore": ".storage.states",
+    "Verifier": ".training.verifier.scorer",
+    "collect": ".pipelines.kinds",
+    "stream_docs": ".storage.corpus",
+    "tokenize": ".pipelines.kinds",
+    "tokenize_with_overlap": ".pipelines.tokenize.function",
+    "train_verifier": ".pipelines.kinds",
 }
 __all__ = list(_HOMES)
 

@@ -53,6 +53,12 @@ class Unavailable(LasttokenError):
     error_type = "unavailable"
 
 
+class Cancelled(LasttokenError):
+    """The caller gave the request up."""
+
+    error_type = "incomplete_generation"
+
+
 class StepFailed(LasttokenError):
     """The model raised while this request was in its batch."""
 
@@ -63,3 +69,8 @@ class LoadFailed(LasttokenError):
     """The model does not exist, does not fit or cannot run as configured."""
 
     error_type = "load"
+
+
+def one_line(error: BaseException) -> str:
+    """The first line of a library's message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -23,6 +23,7 @@ Position = Literal["final", "text", "prompt"]
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
 _Model = TypeVar("_Model", bound=BaseModel)
 _SHOWN_ERRORS = 5
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 def _not_boolean(value: Any) -> Any:
@@ -112,6 +113,7 @@ class Parameters(Strict):
     return_token_ids: bool = False
     logprobs: bool = Field(False, description="Of each generated token, before temperature and penalties.")
     return_prompt_state: bool = Field(False, description="Adds the state of each prompt's last token.")
+    verifier: FilledText | None = Field(None, description="A trained verifier's name; adds score and best.")
     do_sample: bool | None = Field(None, description="true with no temperature means temperature 1.")
     details: bool = Field(False, description="Adds text-generation details for a single string.")
     return_full_text: bool = Field(False, description="generated_text starts with the input.")
@@ -184,8 +186,17 @@ class PredictReply(BaseModel):
     prompt_token_ids: list[list[int]] | None = None
     token_ids: list[list[int]] | None = None
     logprobs: list[list[float]] | None = None
+    greedy: list[bool] | None = Field(None, description="embed with logprobs: every scored token was the likeliest.")
+    score: list[float | None] | None = Field(None, description="The verifier's; null for a row that was cut off.")
+    best: list[int] | None = Field(None, description="For each input, its best row, counted from 0 to n - 1.")
+    warning: str | None = None
     generated_text: str | None = Field(None, description="For a single string, as InferenceClient expects.")
     details: dict[str, Any] | None = None
+
+
+def input_seeds(seed: int | list[int], count: int) -> list[int]:
+    """One seed per input. The stride keeps requests with neighbouring seeds from sharing streams."""
+    return seed if isinstance(seed, list) else [(seed + index * _SEED_STRIDE) % 2**64 for index in range(count)]
 
 
 def describe(errors: Sequence[Mapping[str, Any]]) -> str:

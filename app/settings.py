@@ -27,6 +27,7 @@ class Settings(BaseSettings):
     )
     device: str = Field("auto", description="auto spreads the model over all GPUs, or uses the CPU; or cpu, cuda:1.")
     runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")
+    compiled: bool = Field(True, description="Use the compiled CPU kernels. The first start builds them.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     kv_cache_mb: int | None = Field(
         None, ge=1, description="KV store size in MiB. Default: from the model's size and free memory."

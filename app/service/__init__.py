@@ -1,1 +1,16 @@
-"""Request in, reply out."""
+"""Request in, reply out. `Service` and `Call` load on first use, since they bring in torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .call import Call
+    from .service import Service
+
+__all__ = ["Call", "Service"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{name.lower()}", __name__), name)

@@ -41,6 +41,7 @@ class Row:
     hidden_by_layer: dict[int, State] = field(default_factory=dict)
     prompt_hidden: State | None = None
     logprobs: list[float] | None = None
+    greedy: bool | None = None  # embed with logprobs: every scored token was the likeliest
     tokens: list[Token] = field(default_factory=list)  # filled for `details`, and for `logprobs` with Extras
     prompt_tokens: list[Token] = field(default_factory=list)  # filled for Extras.prompt_logprobs
     score: float | None = None  # a verifier's
@@ -58,3 +59,9 @@ class Delta:
     token: Token | None  # None only when the row ends with no token at all
     text: str  # what is now safe to show: empty while a character or a stop string may be incomplete
     row: Row | None = None  # set on the row's last delta
+
+
+def best_rows(rows: list[Row], n: int) -> list[int]:
+    """For each input, which of its `n` rows scored highest. A row that was cut off wins only among its like."""
+    scores = np.array([-1.0 if row.score is None else row.score for row in rows])
+    return scores.reshape(-1, n).argmax(1).tolist()

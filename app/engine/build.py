@@ -1,0 +1,103 @@
+"""From a loaded model to a running engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import LoadFailed
+from ..model.hardware import free_bytes
+from .blocks import BLOCK_TOKENS, blocks_for
+from .cohorts import CohortScheduler
+from .core import Engine
+from .queues import Scheduler
+from .runners.choice import PackedChoice, choose_runner
+from .runners.forward import Forward
+from .scheduler import PackedScheduler
+
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
+_UNSTATED_CONTEXT = 2**16  # for models with no positions of their own
+_CPU_STORE_BYTES = 2**30
+_MOST_TOKENS = 2**23
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    runner: str = "auto"
+    compiled: bool = True
+    kv_cache_mb: int | None = None
+    max_batch_tokens: int | None = None
+    max_batch_rows: int = 128
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    device: str
+    dtype: str
+    runner: str
+    runner_reason: str
+    kernels: str
+    depth: int
+    width: int
+    vocabulary: int
+    has_final_norm: bool
+    context: int  # the model's, or the KV store's size if that is smaller
+    max_batch_tokens: int
+
+
+@torch.inference_mode()
+def build_engine(load_model: Callable[[], Any], options: EngineOptions) -> tuple[Engine, EngineFacts]:
+    """`load_model` returns a fresh transformers model, and is called again if a runner has to be given up."""
+    forward = Forward(load_model())
+    config = forward.model.config.get_text_config(decoder=True)
+    context = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), _UNSTATED_CONTEXT)
+    devices = sorted({str(parameter.device) for parameter in forward.model.parameters()})
+    dtype, vocabulary = forward.model.dtype, forward.model.get_input_embeddings().num_embeddings
+    max_tokens = options.max_batch_tokens or (512 if devices == ["cpu"] else 4096)
+
+    choice = choose_runner(forward, load_model, options.runner, options.compiled)
+    scheduler: Scheduler
+    if isinstance(choice, PackedChoice):
+        blocks = _store_blocks(choice.runner.block_bytes, context, options)
+        choice.runner.resize(blocks)
+        scheduler = PackedScheduler(max_tokens, options.max_batch_rows, blocks)
+    else:
+        # The model's cache is its own, so admission goes by an estimate, and no length is refused for it.
+        heads = getattr(config, "num_attention_heads", 1)
+        layer_bytes = 2 * dtype.itemsize * forward.width * (getattr(config, "num_key_value_heads", 0) or heads) // heads
+        block_bytes = BLOCK_TOKENS * forward.depth * layer_bytes // len(devices)
+        tokens = BLOCK_TOKENS * _store_blocks(dict.fromkeys(devices, block_bytes), context, options)
+        scheduler = CohortScheduler(max_tokens, options.max_batch_rows, tokens, choice.spread, choice.cohort_rows)
+
+    packed = isinstance(choice, PackedChoice)
+    return Engine(scheduler, choice.runner), EngineFacts(
+        device=",".join(devices),
+        dtype=str(dtype).removeprefix("torch."),
+        runner="packed" if packed else "stock",
+        runner_reason=choice.reason,
+        kernels=choice.kernels if isinstance(choice, PackedChoice) else "torch",
+        depth=forward.depth,
+        width=forward.width,
+        vocabulary=vocabulary,
+        has_final_norm=forward.final_norm is not None,
+        context=min(context, scheduler.capacity_tokens) if packed else context,
+        max_batch_tokens=max_tokens,
+    )
+
+
+def _store_blocks(block_bytes: dict[str, int], context: int, options: EngineOptions) -> int:
+    """A GPU gives most of its free memory. A CPU is shared, and gives 1 GiB or one whole context."""
+    fitting = min(free_bytes(device) // size for device, size in block_bytes.items())
+    if options.kv_cache_mb:
+        blocks = options.kv_cache_mb * 2**20 // sum(block_bytes.values())
+    elif "cpu" in block_bytes:
+        blocks = min(max(_CPU_STORE_BYTES // block_bytes["cpu"], blocks_for(context)), fitting // 2)
+    else:
+        blocks = fitting * 4 // 5
+    if not 1 <= blocks <= fitting:
+        block_mb = sum(block_bytes.values()) / 2**20
+        raise LoadFailed(
+            f"The KV store does not fit: kv_cache_mb must lie between {block_mb:.1f} and {fitting * block_mb:.0f} here"
+        )
+    return min(blocks, options.max_batch_rows * blocks_for(context), blocks_for(_MOST_TOKENS))

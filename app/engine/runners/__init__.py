@@ -1,0 +1,1 @@
+"""Ways to run one step of a model."""

@@ -1,0 +1,38 @@
+"""A cheap fingerprint of a model, the same under any name, path, sharding or serving precision."""
+
+import json
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+_SAMPLED_VALUES = 256
+_CONFIG_FIELDS = ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
+
+
+def fingerprint(folder: Path, config: Any, vocabulary: dict[str, int]) -> str:
+    """Stored with states and verifiers: a change to this recipe orphans them all."""
+    text_config = config.get_text_config(decoder=True)
+    shape = [getattr(text_config, name, None) for name in _CONFIG_FIELDS]
+    digest = sha256(json.dumps([shape, sorted(vocabulary.items())]).encode())
+    # A set without names: saving a model again may rename tensors or drop a tied copy.
+    for sample in sorted({row.flatten()[:_SAMPLED_VALUES].float().numpy().tobytes() for row in _middle_rows(folder)}):
+        digest.update(sample)
+    return digest.hexdigest()[:16]
+
+
+def _middle_rows(folder: Path) -> Iterator[torch.Tensor]:
+    """One row of each matrix, as the checkpoint stores it."""
+    files = list(folder.glob("model*.safetensors"))
+    for file in files:
+        with safe_open(file, "pt") as tensors:
+            for part in map(tensors.get_slice, tensors.keys()):
+                if len(shape := part.get_shape()) in (2, 3):
+                    yield part[tuple(size // 2 for size in shape[:-1])]
+    for file in [] if files else folder.glob("pytorch_model*.bin"):
+        for tensor in torch.load(file, map_location="cpu", weights_only=True).values():
+            if tensor.ndim in (2, 3):
+                yield tensor[tuple(size // 2 for size in tensor.shape[:-1])].clone()

@@ -1,0 +1,22 @@
+"""Size limits, checked before any text is tokenized."""
+
+from ..errors import InvalidInput
+from ..schemas import PredictRequest
+from ..settings import Settings
+
+
+def check_limits(request: PredictRequest, settings: Settings, width: int) -> None:
+    parameters, inputs = request.parameters, len(request.items)
+    rows = inputs * parameters.n
+    states = rows * (1 + len(parameters.layers)) + inputs * parameters.return_prompt_state
+    sizes = (
+        ("inputs", inputs, "inputs", "max_inputs"),
+        ("parameters.n", parameters.n, "answers per input", "max_n"),
+        ("inputs", rows, "rows (inputs times n)", "max_rows"),
+        ("parameters.stop", len(parameters.stop), "stop strings", "max_stop_strings"),
+        ("parameters.stop", max(map(len, parameters.stop), default=0), "characters", "max_stop_length"),
+        ("parameters.layers", states * width, "values in the reply (rows, layers, width)", "max_reply_values"),
+    )
+    for field, size, unit, setting in sizes:
+        if size > (limit := getattr(settings, setting)):
+            raise InvalidInput(f"{field}: {size} {unit} are over the limit of {limit} ({setting})")

@@ -1,0 +1,150 @@
+"""Turns a valid request into the engine's sequences, and records how to read each one back."""
+
+from dataclasses import dataclass, field
+
+from ..engine.build import EngineFacts
+from ..engine.sequence import BEFORE_NORM, Sampling, Sequence, Wanted
+from ..errors import ContextExceeded, InvalidInput
+from ..model.answer import AnswerText
+from ..model.text import TextCodec
+from ..schemas import Position, PredictRequest, input_seeds
+from ..training.verifier.scorer import Verifier
+from .prompts import encode_answer, encode_input, is_chat
+from .results import Extras
+
+
+@dataclass
+class PlannedRow:
+    sequence: Sequence
+    prompt_length: int  # in embed mode the sequence goes on with the answer
+    cut: bool = False
+    known_positions: dict[Position, int] = field(default_factory=dict)
+
+    def index_of(self, position: Position) -> int:
+        if position in self.known_positions:
+            return self.known_positions[position]
+        return len(self.sequence.tokens) - 1 if position == "final" else self.sequence.text_position
+
+
+def engine_layer(facts: EngineFacts, layer: int, final_norm: bool) -> int:
+    if not -facts.depth - 1 <= layer <= facts.depth:
+        raise InvalidInput(f"parameters.layers: {layer} is outside this model's {-facts.depth - 1} to {facts.depth}")
+    layer %= facts.depth + 1
+    if layer < facts.depth or final_norm:
+        return layer
+    if not facts.has_final_norm:
+        raise InvalidInput("parameters.final_norm: this model's last state does not come from a final norm")
+    return BEFORE_NORM
+
+
+class Plan:
+    def __init__(
+        self,
+        request: PredictRequest,
+        extras: Extras | None,
+        codec: TextCodec,
+        facts: EngineFacts,
+        verifier: Verifier | None,
+    ) -> None:
+        self.request = request
+        self.parameters = parameters = request.parameters
+        self.extras = extras or Extras()
+        self.lists_tokens = parameters.details or (parameters.logprobs and extras is not None)
+        self.codec = codec
+        self.facts = facts
+        self.verifier = verifier
+
+        self.last_layer = engine_layer(facts, -1, parameters.final_norm)
+        self.more_layers = {layer: engine_layer(facts, layer, parameters.final_norm) for layer in parameters.layers}
+        layers = {self.last_layer, *self.more_layers.values()}
+        self._positions: set[Position] = {parameters.position}
+        if parameters.return_prompt_state:
+            self._positions.add("prompt")
+        if verifier:
+            self.verifier_layer = engine_layer(facts, verifier.layer, verifier.final_norm)
+            layers.add(self.verifier_layer)
+            self._positions.add(verifier.position)
+        self._layers = tuple(layers)
+
+        for name, values in (("answers", parameters.answers), ("seed", parameters.seed)):
+            if isinstance(values, list) and len(values) != len(request.items):
+                raise InvalidInput(f"parameters.{name}: {len(values)} given for {len(request.items)} inputs")
+        self._seeds = None if parameters.seed is None else input_seeds(parameters.seed, len(request.items))
+        self.rows: list[PlannedRow] = []
+        for index, item in enumerate(request.items):
+            name = f"inputs[{index}]" if request.items is request.inputs else "inputs"
+            prompt = encode_input(codec, item, parameters, name)
+            if parameters.mode == "generate":
+                self.rows += self._generate(prompt, index, name)
+            else:
+                self.rows.append(self._embed(prompt, index, name))
+
+    def _generate(self, prompt: list[int], index: int, name: str) -> list[PlannedRow]:
+        parameters, context = self.parameters, self.facts.context
+        if parameters.truncate:
+            prompt = prompt[-parameters.truncate :]
+        room = context - len(prompt)
+        if room < min(1, parameters.max_new_tokens):
+            raise ContextExceeded(
+                f"{name}: a prompt of {len(prompt)} tokens leaves no room in the context of {context}"
+            )
+        sampling = Sampling(
+            max_new_tokens=min(parameters.max_new_tokens, room),
+            end_tokens=self.codec.end_tokens,
+            temperature=parameters.sampling_temperature,
+            top_p=parameters.top_p or 1.0,
+            top_k=parameters.top_k or 0,
+            repetition_penalty=parameters.repetition_penalty or 1.0,
+        )
+        scored_from = len(prompt) if parameters.logprobs or parameters.details else None
+        wanted = Wanted(
+            layers=self._layers,
+            positions=frozenset([len(prompt) - 1] if "prompt" in self._positions else []),
+            final="final" in self._positions,
+            text="text" in self._positions,
+            logprobs_from=1 if self.extras.prompt_logprobs else scored_from,
+            top_logprobs=self.extras.top_logprobs,
+        )
+        rows = []
+        for sample in range(parameters.n):
+            answer = AnswerText(self.codec.decode_known, prompt, parameters.stop)
+            sequence = Sequence(
+                list(prompt), sampling, wanted, (sample, self._seeds[index]) if self._seeds else None, answer
+            )
+            rows.append(PlannedRow(sequence, len(prompt), known_positions={"prompt": len(prompt) - 1}))
+        return rows
+
+    def _embed(self, prompt: list[int], index: int, name: str) -> PlannedRow:
+        parameters, tokens = self.parameters, prompt
+        if parameters.answers is not None:
+            chat = is_chat(self.codec, self.request.items[index], parameters)
+            answer = parameters.answers[index]
+            tokens = prompt + encode_answer(self.codec, prompt, answer, chat, f"parameters.answers[{index}]")
+        limit = min(parameters.max_length, parameters.truncate or self.facts.context, self.facts.context)
+        cut = len(tokens) > limit
+        if cut and self.extras.refuse_cut:
+            raise ContextExceeded(f"{name}: {len(tokens)} tokens are more than the {limit} that can be read")
+        tokens = tokens[:limit]
+        prompt_length = min(len(prompt), limit)
+        answered = parameters.answers is not None
+        known: dict[Position, int] = {
+            "final": len(tokens) - 1,
+            "prompt": prompt_length - 1,
+            "text": self._text_position(tokens, prompt_length if answered else 1),
+        }
+        wanted = Wanted(
+            layers=self._layers,
+            positions=frozenset(known[position] for position in self._positions),
+            logprobs_from=(prompt_length if answered else 1) if parameters.logprobs else None,
+            top_logprobs=1,
+        )
+        return PlannedRow(Sequence(tokens, wanted=wanted), prompt_length, cut, known)
+
+    def _text_position(self, tokens: list[int], first: int) -> int:
+        """The token before a closing end token, which a template may follow with white space; else the last."""
+        for position in range(len(tokens) - 1, first - 1, -1):
+            if tokens[position] in self.codec.end_tokens:
+                return position - 1
+            if not self.codec.decode_known([tokens[position]]).isspace():
+                break
+        return len(tokens) - 1

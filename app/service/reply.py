@@ -1,0 +1,76 @@
+"""The reply of `/predict`, in plain Python values."""
+
+import base64
+from collections.abc import Iterable
+from typing import Any
+
+from .planning import Plan
+from .results import Row, State, best_rows
+
+
+def encode_state(state: State, encoding: str) -> list[float] | str:
+    return base64.b64encode(state.astype("<f4").tobytes()).decode() if encoding == "base64" else state.tolist()
+
+
+def build_reply(plan: Plan, rows: list[Row], arrays: bool) -> dict[str, Any]:
+    parameters = plan.parameters
+
+    def encoded(states: Iterable[State | None]) -> list[Any]:
+        as_they_are = arrays and parameters.encoding == "float"
+        return [s if as_they_are else encode_state(s, parameters.encoding) for s in states if s is not None]
+
+    generating = parameters.mode == "generate"
+    reply: dict[str, Any] = {"generated": [row.text for row in rows]} if generating else {}
+    reply |= {
+        "hidden": encoded(row.hidden for row in rows),
+        "n_tokens": [row.n_tokens for row in rows],
+        "hit_cap": [row.hit_cap for row in rows],
+        "layer": plan.facts.depth,
+        "normalized": False,
+        "finish_reason": [row.finish_reason for row in rows],
+        "position": parameters.position,
+        "final_norm": parameters.final_norm,
+        "dtype": plan.facts.dtype,
+    }
+    if plan.more_layers:
+        reply["hidden_by_layer"] = {str(n): encoded(row.hidden_by_layer[n] for row in rows) for n in plan.more_layers}
+    if parameters.return_prompt_state:
+        reply["prompt_hidden"] = encoded(row.prompt_hidden for row in rows[:: parameters.n])
+    if parameters.return_token_ids:
+        reply["prompt_token_ids"] = [row.prompt_ids for row in rows]
+        reply["token_ids"] = [row.token_ids for row in rows]
+    if parameters.logprobs:
+        reply["logprobs"] = [row.logprobs for row in rows]
+        if not generating:
+            reply["greedy"] = [row.greedy for row in rows]
+    if plan.verifier:
+        reply["score"], reply["best"] = [row.score for row in rows], best_rows(rows, parameters.n)
+    if warning := verifier_warning(plan):
+        reply["warning"] = warning
+    if generating and isinstance(prompt := plan.request.inputs, str):
+        reply["generated_text"] = prompt + rows[0].text if parameters.return_full_text else rows[0].text
+        if parameters.details:
+            reply["details"] = _details(rows[0], reply["hidden"][0], parameters.seed)
+    return reply
+
+
+def verifier_warning(plan: Plan) -> str | None:
+    if plan.verifier and plan.verifier.dtype != plan.facts.dtype:
+        return (
+            f"The verifier {plan.parameters.verifier} was trained on {plan.verifier.dtype} states, "
+            f"and this model runs in {plan.facts.dtype}; its scores may be less well calibrated."
+        )
+    return None
+
+
+def _details(row: Row, hidden: Any, seed: int | list[int] | None) -> dict[str, Any]:
+    """InferenceClient keeps unknown keys here, so the state and the flag travel with the usual ones."""
+    return {
+        "finish_reason": row.finish_reason,
+        "generated_tokens": row.n_tokens,
+        "seed": seed[0] if isinstance(seed, list) else seed,
+        "prefill": [],
+        "tokens": [{"id": t.id, "text": t.text, "logprob": t.logprob, "special": t.special} for t in row.tokens],
+        "hidden": hidden,
+        "hit_cap": row.hit_cap,
+    }

@@ -1,0 +1,120 @@
+"""The one service behind every route and the handler."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from transformers.utils import logging as transformers_logging
+
+from .. import __version__
+from ..engine.build import EngineOptions, build_engine
+from ..engine.core import EngineStats, Submission
+from ..errors import InvalidInput, LasttokenError, LoadFailed, Overloaded, one_line
+from ..model.identity import fingerprint
+from ..model.loading import Checkpoint, ModelSource
+from ..model.text import TextCodec, load_tokenizer
+from ..schemas import PredictRequest, parse
+from ..settings import Settings
+from ..training.verifier.scorer import Verifier, Verifiers
+from .call import Call
+from .limits import check_limits
+from .planning import Plan
+from .results import Extras
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        transformers_logging.disable_progress_bar()
+        checkpoint = Checkpoint(
+            ModelSource(settings.model, settings.revision, settings.dtype, settings.device, settings.trust_remote_code)
+        )
+        tokenizer = load_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
+        options = EngineOptions(
+            settings.runner, settings.compiled, settings.kv_cache_mb, settings.max_batch_tokens, settings.max_batch_rows
+        )
+        try:
+            self._engine, self._facts = build_engine(checkpoint.load, options)
+        except LasttokenError:
+            raise
+        except Exception as error:
+            raise LoadFailed(f"Cannot run the model {settings.model}: {one_line(error)}") from error
+        # Also at exit: a thread still inside torch when Python shuts down aborts the process.
+        self._close = weakref.finalize(self, self._engine.close)
+        self.text = TextCodec(tokenizer, checkpoint.end_tokens(), self._facts.vocabulary)
+        self._verifiers = Verifiers(settings.data_dir / "verifiers")
+        self._revision = checkpoint.revision
+        self._identity = {
+            "model": settings.model,
+            "fingerprint": fingerprint(checkpoint.folder, checkpoint.config, tokenizer.get_vocab()),
+        }
+
+    @property
+    def alive(self) -> bool:
+        return self._engine.alive
+
+    def info(self) -> dict[str, Any]:
+        facts = self._facts
+        return {
+            **self._identity,
+            "revision": self._revision,
+            "device": facts.device,
+            "dtype": facts.dtype,
+            "runner": facts.runner,
+            "runner_reason": facts.runner_reason,
+            "kernels": facts.kernels,
+            "layers": facts.depth,
+            "width": facts.width,
+            "context_length": facts.context,
+            "verifiers": self._verifiers.names(),
+            "chat_template": self.text.has_template,
+            "limits": {
+                "context_length": facts.context,
+                "kv_cache_tokens": self.stats().kv_capacity_tokens,
+                "max_batch_tokens": facts.max_batch_tokens,
+                **self.settings.limits(),
+            },
+            "version": __version__,
+        }
+
+    def stats(self) -> EngineStats:
+        return self._engine.stats()
+
+    def submit(
+        self, request: PredictRequest, extras: Extras | None = None, on_progress: Callable[[], None] | None = None
+    ) -> Call:
+        """Tokenizes on the caller's thread. `on_progress` runs on the engine's, and should only wake a reader."""
+        check_limits(request, self.settings, self._facts.width)
+        if self._engine.open_requests >= self.settings.max_queue:
+            raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
+        plan = Plan(request, extras, self.text, self._facts, self._verifier(request.parameters.verifier))
+        submission = Submission([row.sequence for row in plan.rows], request.priority == "bulk", on_progress)
+        self._engine.submit(submission)
+        return Call(plan, submission, self._engine, self._identity)
+
+    def predict(self, body: Any) -> dict[str, Any]:
+        request = parse(PredictRequest, body)
+        if request.stream:
+            raise InvalidInput("stream: a handler cannot stream; run `lasttoken serve` or the container")
+        call = self.submit(request)
+        try:
+            return call.reply()
+        finally:
+            call.cancel()  # on Ctrl-C
+
+    def clear_prefix_cache(self) -> None:
+        self._engine.forget_prefixes()
+
+    def close(self) -> None:
+        self._close()
+
+    def _verifier(self, name: str | None) -> Verifier | None:
+        if name is None:
+            return None
+        verifier = self._verifiers.get(name)
+        if verifier.fingerprint != self._identity["fingerprint"]:
+            raise InvalidInput(
+                f"parameters.verifier: {name} was trained for another model ({verifier.model}, fingerprint "
+                f"{verifier.fingerprint}); this one has the fingerprint {self._identity['fingerprint']}"
+            )
+        return verifier
