@@ -13,9 +13,11 @@ from ..settings import Settings
 from ..storage.files import explaining_disk_errors, nearest_existing
 from .collect.settings import CollectSettings
 from .context import Context, Result, Watcher, process_rank
+from .embed_books.settings import EmbedBooksSettings
 from .job_settings import JobSettings
 from .paths import Paths
 from .tokenize.settings import TokenizeSettings
+from .train_inverter.settings import TrainInverterSettings
 from .train_verifier.settings import TrainVerifierSettings
 
 LOADING_SETTINGS = ("model", "revision", "dtype", "device", "runner", "kv_cache_mb")
@@ -83,6 +85,10 @@ tokenize = Kind("tokenize", TokenizeSettings, "Cut a text corpus into overlappin
 collect = Kind("collect", CollectSettings, "Store a dataset's answers, labels and states.", predicts=True)
 train_verifier = Kind(
     "train-verifier", TrainVerifierSettings, "Train a verifier on stored states, and report on it.", distributed=True
+)
+embed_books = Kind("embed-books", EmbedBooksSettings, "Turn texts into an inverter's dataset.", predicts=True)
+train_inverter = Kind(
+    "train-inverter", TrainInverterSettings, "Train a model that turns a state back into text.", distributed=True
 )
 
 KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}
