@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ..errors import Conflict, InvalidInput, TooLarge
-from ..schemas import PredictRequest
+from ..schemas import PredictRequest, input_seeds
 from .connection import Body
 
 _IN_FLIGHT = 2  # the next part keeps the batch full while the last rows of this one finish
@@ -16,9 +16,7 @@ _IN_FLIGHT = 2  # the next part keeps the batch full while the last rows of this
 class Parts:
     def __init__(self, body: Body, request: PredictRequest, rows_per_part: int, send: Callable[[Body], Body]) -> None:
         parameters, count = request.parameters, len(request.items)
-        seeds = parameters.seed
-        if isinstance(seeds, int):
-            seeds = [(seeds + index) % 2**64 for index in range(count)]
+        seeds = input_seeds(parameters.seed, count) if isinstance(parameters.seed, int) else parameters.seed
         lists = {"seed": seeds, "answers": parameters.answers}
         self._per_input = {name: values for name, values in lists.items() if values is not None}
         for name, values in self._per_input.items():

@@ -38,8 +38,10 @@ class Result:
     prompt_token_ids: list[list[int]] | None
     token_ids: list[list[int]] | None
     logprobs: list[list[float]] | None
+    greedy: list[bool] | None
     score: list[float | None] | None
     best: list[int] | None
+    warning: str | None
 
 
 def read_result(reply: Body) -> Result:

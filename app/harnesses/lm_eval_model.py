@@ -170,7 +170,6 @@ class RecordingLM(TemplateLM):
         for reply in Parts(body, parse(PredictRequest, body), _ROWS_PER_PART, self._backend.predict).tracked():
             for row, slot in enumerate(self._spool.add(reply)):
                 logprobs = reply["logprobs"][row]
-                text = reply["generated"][row] if "generated" in reply else ""
-                greedy = "greedy" in reply and reply["greedy"][row]
+                text, greedy = (reply["generated"][row], False) if "generated" in reply else ("", reply["greedy"][row])
                 answers.append(Answer(text, len(logprobs), bool(reply["hit_cap"][row]), sum(logprobs), greedy, slot))
         return answers
