@@ -48,7 +48,7 @@ def run(settings: EmbedBooksSettings, context: Context) -> Result:
     shutil.rmtree(parts, ignore_errors=True)
     counts = {name: len(each) for name, each in chunks.items()}
     report = {"chunks": sum(counts.values()), "books": counts, "width": len(probe["hidden"][0])}
-    return Result([settings.output], report | origin.model_dump(exclude={"tokenizer_json"}))
+    return Result([settings.output], report | origin.without_tokenizer())
 
 
 def _read_all(pattern: Path) -> dict[str, str]:

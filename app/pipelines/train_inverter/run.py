@@ -30,7 +30,6 @@ def run(settings: TrainInverterSettings, context: Context) -> Result:
     books = _split(read_books(settings.dataset), settings)
     origin = books["train"][0].origin
     tokenizer = _tokenizer(origin, settings, context)
-    origin = origin.model_copy(update={"tokenizer_json": tokenizer.backend_tokenizer.to_str()})
     places = settings.max_seq_len or origin.chunk_tokens or 32
     rows = {split: _rows(each, tokenizer, places, _MOST_CHUNKS[split]) for split, each in books.items()}
     train, validation = rows["train"], rows["validation"]
@@ -45,9 +44,9 @@ def run(settings: TrainInverterSettings, context: Context) -> Result:
     network.cpu()
     by_steps = accuracy_by_steps(network, validation)
     usual = torch.stack(measure(network, validation["embedding"]).aminmax(dim=0)).tolist()
-    inverter = Inverter(network, origin, max(by_steps, key=by_steps.__getitem__), usual)
+    inverter = Inverter(network, tokenizer.backend_tokenizer, origin, max(by_steps, key=by_steps.__getitem__), usual)
     report = held_out_report(inverter, train, validation, rows["test"], settings.seed) | {
-        **origin.model_dump(exclude={"tokenizer_json"}),
+        **origin.without_tokenizer(),
         "splits": {
             split: {"books": [book.name for book in books[split]], "chunks": len(rows[split]["tokens"])}
             for split in books

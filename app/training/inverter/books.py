@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from ...errors import InvalidInput, NotFound
@@ -22,8 +23,11 @@ class Origin(Strict):
     model: str | None = None
     fingerprint: str | None = None
     dtype: str | None = None
-    chunk_tokens: int | None = None
+    chunk_tokens: int | None = Field(None, ge=1, le=256)
     tokenizer_json: str | None = None
+
+    def without_tokenizer(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"tokenizer_json"})
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,8 @@ def tokenize_books(books: Sequence[Book], tokenizer: Any, max_seq_len: int) -> B
         raise InvalidInput(f"max_seq_len must be at least 1, not {max_seq_len}")
     texts = [text for book in books for text in book.chunks_text]
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
-    token_ids, lengths = [], []
+    token_ids = []
+    lengths: list[int] = []
     for start in range(0, len(texts), _TEXTS_PER_CALL):
         part = texts[start : start + _TEXTS_PER_CALL]
         rows = tokenizer(part, add_special_tokens=False, truncation=True, max_length=max_seq_len)["input_ids"]

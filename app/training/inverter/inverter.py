@@ -32,6 +32,7 @@ def measure(network: Network, states: Tensor) -> Tensor:
 @dataclass(frozen=True, eq=False)
 class Inverter:
     network: Network
+    tokenizer: Tokenizer
     origin: Origin
     steps: int
     usual: list[list[float]]  # the lowest and the highest that `measure` gave on validation
@@ -42,7 +43,7 @@ class Inverter:
 
     def texts(self, tokens: Tensor) -> list[str]:
         rows = [[token for token in reversed(row) if token != NO_TOKEN] for row in tokens.tolist()]
-        return Tokenizer.from_str(self.origin.tokenizer_json).decode_batch(rows, skip_special_tokens=False)
+        return self.tokenizer.decode_batch(rows, skip_special_tokens=False)
 
     def is_unusual(self, states: ArrayLike) -> Tensor:
         """True for a state unlike any in training, as one of another model or layer, or a normalised one, is."""
@@ -61,8 +62,14 @@ class Inverter:
         return rows
 
     def save(self, folder: Path) -> None:
-        about = {"version": VERSION, "steps": self.steps, "usual": self.usual}
-        about |= {"shape": vars(self.network.shape), "origin": vars(self.origin)}
+        about = {
+            "version": VERSION,
+            "shape": vars(self.network.shape),
+            "origin": self.origin.without_tokenizer(),
+            "steps": self.steps,
+            "usual": self.usual,
+            "tokenizer": self.tokenizer.to_str(),
+        }
         with atomic_write(folder / WEIGHTS) as file:
             file.write(save(self.network.state_dict(), {FORMAT: json.dumps(about)}))
 
@@ -77,6 +84,9 @@ class Inverter:
             check_version(path, about["version"], VERSION)
             network = Network(Shape(**about["shape"]))
             network.load_state_dict(load_file(path))
-            return cls(network.eval(), Origin(**about["origin"]), about["steps"], about["usual"])
-        except (OSError, SafetensorError, KeyError, TypeError, RuntimeError, json.JSONDecodeError) as error:
+            tokenizer = Tokenizer.from_buffer(about["tokenizer"].encode())
+            return cls(network.eval(), tokenizer, Origin(**about["origin"]), about["steps"], about["usual"])
+        except InvalidInput:
+            raise
+        except (OSError, SafetensorError, KeyError, TypeError, RuntimeError, ValueError) as error:
             raise InvalidInput(f"{path} is not a {FORMAT}: {error}") from None
