@@ -68,6 +68,7 @@ class Corpus:
                 try:
                     block = file.read(BLOCK_BYTES)
                     offset += len(block)
+                    self.bytes_read = before + stored.tell()
                     text = decoder.decode(block, final=not block)
                 except UnicodeDecodeError as error:
                     good = error.object[: error.start]
@@ -79,7 +80,6 @@ class Corpus:
                     raise InvalidInput(f"{path}, line {line}, byte {byte}: not UTF-8 text ({error.reason})") from None
                 except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                     raise InvalidInput(f"{path}, near byte {stored.tell()}: damaged gzip ({error})") from None
-                self.bytes_read = before + stored.tell()
                 yield text
                 line += block.count(b"\n")
                 if not block:

@@ -43,13 +43,13 @@ def free_port():
 
 
 @contextmanager
-def serve(*flags, env=None, wait=True):
+def serve(*flags, env=None, wait=True, launcher=()):
     """The data directory is `server.folder / "data"` unless a flag or `env` names another."""
     port = free_port()
     with tempfile.TemporaryDirectory() as name, (Path(name) / "server.log").open("w") as log:
         defaults = {"LASTTOKEN_ADMIN_KEY": ADMIN_KEY, "LASTTOKEN_DATA_DIR": str(Path(name) / "data")}
         process = subprocess.Popen(
-            [sys.executable, "-m", "lasttoken", "serve", "--port", str(port), *map(str, flags)],
+            [*launcher, sys.executable, "-m", "lasttoken", "serve", "--port", str(port), *map(str, flags)],
             env={**os.environ, **defaults, **(env or {})},
             stdout=log,
             stderr=subprocess.STDOUT,

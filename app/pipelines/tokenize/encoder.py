@@ -7,10 +7,11 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from tokenizers.models import Unigram
 
 from ...errors import InvalidInput
 from .settings import TokenizeSettings
-from .words import WORD_END, distinct_words, splits_into_words
+from .words import WORD_END, WordEncoder, splits_into_words
 
 SEAM_CONTEXT = 1024
 _SEAM_TRIES = 32
@@ -51,7 +52,8 @@ class Encoder:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         description = self._describe_backend() if self._backend else {"vocabulary": vocabulary}
         self.fingerprint = hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
-        self.by_word = bool(self._backend) and splits_into_words(description, self._parse_special)
+        is_safe = self._backend and splits_into_words(description, self._parse_special)
+        self.by_word = WordEncoder(description, self._parse_special) if is_safe else None
 
     def _describe_backend(self) -> dict[str, Any]:
         """Also turns off what a tokenizer.json may have saved for training, which would cut or vary the ids."""
@@ -65,7 +67,7 @@ class Encoder:
 
     def encode(self, pieces: list[Piece]) -> Tokens:
         texts = [piece.text for piece in pieces]
-        ids, edges = self._flat_by_word(texts) if self.by_word else self._flat([text.decode() for text in texts])
+        ids, edges = self.by_word.encode(texts) if self.by_word else self._encode_whole(texts)
         begin, end = (
             np.array([] if self.bos_id is None else [self.bos_id], self.dtype),
             np.array([self.eos_id], self.dtype),
@@ -81,14 +83,14 @@ class Encoder:
             if piece.ends:
                 parts.append(end)
                 document_ends.append(size)
-        return Tokens(np.concatenate(parts), np.array(document_ends, np.int64))
+        return Tokens(np.concatenate(parts, dtype=self.dtype), np.array(document_ends, np.int64))
 
     def find_seam(self, text: str) -> tuple[int, str] | None:
         """Where near the middle of `text` a document may be cut, and the lead that the piece after the cut needs."""
         if self.by_word and (word_end := WORD_END.search(text, SEAM_CONTEXT)):
             return word_end.end(), ""
         whole, *shifted = self._lists([text, *(text[shift:] for shift in _SHIFTS)])
-        for cut in range(SEAM_CONTEXT, SEAM_CONTEXT + _SEAM_TRIES):
+        for cut in self._possible_cuts(text)[:_SEAM_TRIES]:
             before = self._lists([text[:cut]])[0]
             after = whole[len(before) :]
             if before and after and whole[: len(before)] == before:
@@ -97,25 +99,27 @@ class Encoder:
                     return cut, text[:cut]
         return None
 
+    def _possible_cuts(self, text: str) -> list[int]:
+        cuts = range(SEAM_CONTEXT, len(text) - SEAM_CONTEXT // 2)
+        if not (self._backend and isinstance(self._backend.model, Unigram)):
+            return list(cuts)
+        # Unigram breaks ties by a rounded sum that runs from the word's start, so only whole words are safe.
+        splitter = self._backend.pre_tokenizer
+        if not splitter or len(splitter.pre_tokenize_str("a b")) < 2:
+            return []
+        return [cut for cut in cuts if text[cut] == " "]
+
     def _lists(self, texts: list[str]) -> list[list[int]]:
         if self._backend:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         options = {"add_special_tokens": False, "split_special_tokens": not self._parse_special, "verbose": False}
         return self._tokenizer(texts, **options)["input_ids"]
 
-    def _flat(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Text `i` is `ids[edges[i] : edges[i + 1]]`."""
-        lists = self._lists(texts)
+    def _encode_whole(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of text `i` are `ids[edges[i] : edges[i + 1]]`."""
+        lists = self._lists([text.decode() for text in texts])
         edges = np.cumsum([0, *map(len, lists)])
         return np.fromiter(chain.from_iterable(lists), self.dtype, edges[-1]), edges
-
-    def _flat_by_word(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-        distinct, words, text_ends = distinct_words(texts)
-        known_ids, known_edges = self._flat(distinct)
-        lengths = np.diff(known_edges)[words]
-        edges = np.concatenate(([0], np.cumsum(lengths)))
-        sources = np.repeat(known_edges[words] - edges[:-1], lengths) + np.arange(edges[-1])
-        return known_ids[sources], edges[np.concatenate(([0], text_ends))]
 
 
 def _marker(vocabulary: dict[str, int], setting: str, token: str | None, own: int | None) -> int | None:
