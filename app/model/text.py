@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import InvalidInput, LoadFailed, one_line
 
+_BORDER_TOKENS = 256
 _MARK = "lasttoken"  # stands in for a message, to see what a template puts around one
 
 
@@ -33,11 +34,21 @@ class TextCodec:
             if tokenizer.is_fast
             else partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         )
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
         self.encode(_MARK)  # the first call resets saved padding and truncation, which is not safe among threads
         self.turn_end, self._turn_markers = self._read_template() if self.has_template else (self.text_end, ())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def encode_enough(self, text: str, add_special_tokens: bool, tokens: int, from_end: bool = False) -> list[int]:
+        """As `encode`, but of a huge text only one end is read: enough for twice `tokens`, so that those are right."""
+        characters = (2 * tokens + _BORDER_TOKENS) * self._longest_token
+        if len(text) > characters:
+            ids = self.encode(text[-characters:] if from_end else text[:characters], add_special_tokens)
+            if len(ids) > 2 * tokens:
+                return ids
+        return self.encode(text, add_special_tokens)
 
     def decode(self, ids: list[int]) -> str:
         self.check(ids, "tokens")

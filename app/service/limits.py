@@ -1,6 +1,6 @@
 """Size limits, checked before any text is tokenized."""
 
-from ..errors import InvalidInput
+from ..errors import TooLarge
 from ..schemas import PredictRequest
 from ..settings import Settings
 
@@ -19,4 +19,4 @@ def check_limits(request: PredictRequest, settings: Settings, width: int) -> Non
     )
     for field, size, unit, setting in sizes:
         if size > (limit := getattr(settings, setting)):
-            raise InvalidInput(f"{field}: {size} {unit} are over the limit of {limit} ({setting})")
+            raise TooLarge(f"{field}: {size} {unit} are over the limit of {limit} ({setting})")

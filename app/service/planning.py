@@ -73,7 +73,7 @@ class Plan:
         self.rows: list[PlannedRow] = []
         for index, item in enumerate(request.items):
             name = f"inputs[{index}]" if request.items is request.inputs else "inputs"
-            prompt = encode_input(codec, item, parameters, name)
+            prompt = encode_input(codec, item, parameters, facts.context, name)
             if parameters.mode == "generate":
                 self.rows += self._generate(prompt, index, name)
             else:
@@ -86,7 +86,7 @@ class Plan:
         room = context - len(prompt)
         if room < min(1, parameters.max_new_tokens):
             raise ContextExceeded(
-                f"{name}: a prompt of {len(prompt)} tokens leaves no room in the context of {context}"
+                f"{name}: a prompt of {self._counted(prompt)} tokens leaves no room in the context of {context}"
             )
         sampling = Sampling(
             max_new_tokens=min(parameters.max_new_tokens, room),
@@ -119,11 +119,11 @@ class Plan:
         if parameters.answers is not None:
             chat = is_chat(self.codec, self.request.items[index], parameters)
             answer = parameters.answers[index]
-            tokens = prompt + encode_answer(self.codec, prompt, answer, chat, f"parameters.answers[{index}]")
+            tokens = prompt + encode_answer(self.codec, prompt, answer, chat, self.facts.context, f"parameters.answers[{index}]")
         limit = min(parameters.max_length, parameters.truncate or self.facts.context, self.facts.context)
         cut = len(tokens) > limit
         if cut and self.extras.refuse_cut:
-            raise ContextExceeded(f"{name}: {len(tokens)} tokens are more than the {limit} that can be read")
+            raise ContextExceeded(f"{name}: {self._counted(tokens)} tokens are more than the {limit} that can be read")
         tokens = tokens[:limit]
         prompt_length = min(len(prompt), limit)
         answered = parameters.answers is not None
@@ -139,6 +139,9 @@ class Plan:
             top_logprobs=1,
         )
         return PlannedRow(Sequence(tokens, wanted=wanted), prompt_length, cut, known)
+
+    def _counted(self, tokens: list[int]) -> str:
+        return f"at least {len(tokens)}" if len(tokens) > 2 * self.facts.context else str(len(tokens))
 
     def _text_position(self, tokens: list[int], first: int) -> int:
         """The token before a closing end token, which a template may follow with white space; else the last."""

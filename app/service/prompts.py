@@ -7,25 +7,27 @@ from ..model.text import TextCodec
 from ..schemas import Message, Parameters
 
 
-def encode_input(codec: TextCodec, item: Any, parameters: Parameters, field: str) -> list[int]:
+def encode_input(codec: TextCodec, item: Any, parameters: Parameters, context: int, field: str) -> list[int]:
+    """Past twice the context, the ids may stop short of the text's end."""
     if isinstance(item, list) and not isinstance(item[0], Message):
         ids = item
     else:
         text, templated = _render(codec, item, parameters, field)
-        ids = codec.encode(text, add_special_tokens=not templated)
+        from_end = parameters.mode == "generate" and parameters.truncate is not None
+        ids = codec.encode_enough(text, not templated, context, from_end)
     if not ids:
         raise InvalidInput(f"{field}: the text has no tokens")
     codec.check(ids, field)
     return ids
 
 
-def encode_answer(codec: TextCodec, prompt: list[int], answer: str | list[int], chat: bool, field: str) -> list[int]:
+def encode_answer(codec: TextCodec, prompt: list[int], answer: str | list[int], chat: bool, context: int, field: str) -> list[int]:
     """The tokens that generating this answer would have left, the end token included."""
     if isinstance(answer, str):
         # Alone, some tokenizers would open the answer with a space that the model never wrote.
         behind = codec.decode_known(prompt[-1:])
-        lead, joined = codec.encode(behind, False), codec.encode(behind + answer, False)
-        ids = joined[len(lead) :] if joined[: len(lead)] == lead else codec.encode(answer, False)
+        lead, joined = codec.encode(behind, False), codec.encode_enough(behind + answer, False, context)
+        ids = joined[len(lead) :] if joined[: len(lead)] == lead else codec.encode_enough(answer, False, context)
         end = codec.turn_end if chat else codec.text_end
         answer = ids if end is None else [*ids, end]
     codec.check(answer, field)
