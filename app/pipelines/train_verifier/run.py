@@ -1,16 +1,15 @@
 import json
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-from ...errors import Conflict
 from ...storage.files import atomic_path
 from ...storage.states import StateStore
+from ...training.trainer import Trainer
 from ...training.verifier.dataset import LabelledStates
 from ...training.verifier.page import render
 from ...training.verifier.report import evaluate, summary
 from ...training.verifier.scorer import WEIGHTS
-from ...training.verifier.selection import Selection, select
+from ...training.verifier.selection import select
 from ..context import Context, Result, process_rank
 from ..training_status import status_callback
 from .settings import TrainVerifierSettings
@@ -20,12 +19,18 @@ def run(settings: TrainVerifierSettings, context: Context) -> Result:
     folder = settings.folder(context.data_dir)
     stores = [StateStore(path) for path in dict.fromkeys(settings.store)]
     data = LabelledStates(stores, settings.val_split, settings.test_split, settings.seed)
-    try:
-        selection = _select(data, settings, context, afresh=not context.resume)
-    except Conflict:  # the checkpoints are another run's
-        if not settings.overwrite:
-            raise
-        selection = _select(data, settings, context, afresh=True)
+
+    def prepare(trainer: Trainer) -> None:
+        trainer.callbacks.append(status_callback(context))
+        if settings.overwrite or not context.resume:
+            trainer.discard_checkpoints(keep_resumable=context.resume)
+
+    selection = select(
+        data,
+        settings.trainer_config(folder / "checkpoints"),
+        on_layer=lambda done: context.progress(done, len(data.layers), "layers"),
+        prepare=prepare,
+    )
     if process_rank():
         return Result([])
 
@@ -38,18 +43,6 @@ def run(settings: TrainVerifierSettings, context: Context) -> Result:
     }
     _replace_together(contents)
     return Result(list(contents), summary(report))
-
-
-def _select(data: LabelledStates, settings: TrainVerifierSettings, context: Context, afresh: bool) -> Selection:
-    checkpoints = settings.folder(context.data_dir) / "checkpoints"
-    if afresh and process_rank() == 0 and checkpoints.exists():
-        shutil.rmtree(checkpoints)
-    return select(
-        data,
-        settings.trainer_config(checkpoints),
-        [status_callback(context)],
-        lambda done: context.progress(done, len(data.layers), "layers"),
-    )
 
 
 def _replace_together(contents: dict[Path, bytes]) -> None:

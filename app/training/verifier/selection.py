@@ -1,6 +1,6 @@
 """Chooses the layer, the head and its calibration. Nothing here reads the test split."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from ..config import TrainerConfig
 from ..data import TensorRows
-from ..trainer import Callback, Trainer
+from ..trainer import Trainer
 from .dataset import LabelledStates, Split
 from .logistic import PLAIN_C, calibrated, logistic_heads, tuned_head
 from .metrics import auroc
@@ -43,9 +43,10 @@ class Selection:
 def select(
     data: LabelledStates,
     config: TrainerConfig,
-    callbacks: Sequence[Callback] = (),
     on_layer: Callable[[int], object] = lambda done: None,
+    prepare: Callable[[Trainer], object] = lambda trainer: None,
 ) -> Selection:
+    """A logistic regression on each layer finds the best, and the loop trains each head on from there."""
     by_layer = []
     for layer in data.layers:
         on_layer(len(by_layer))
@@ -54,7 +55,7 @@ def select(
         by_layer.append(Candidate("tuned_logistic_regression", layer, *tuned))
     start = max(by_layer, key=lambda candidate: candidate.auroc)
     plain = _plain(data)
-    candidates = [plain, start, *(_trained(name, start, data, config, callbacks) for name in UNITS)]
+    candidates = [plain, start, *(_trained(name, start, data, config, prepare) for name in UNITS)]
     chosen = max(candidates, key=lambda candidate: candidate.auroc)  # a tie goes to the simpler one
     verifier = Verifier(_calibrated(chosen, data), chosen.layer, **data.origin.model_dump(exclude={"layer"}))
     return Selection(verifier, chosen, plain, candidates, {each.layer: each.auroc for each in by_layer})
@@ -67,15 +68,14 @@ def _plain(data: LabelledStates) -> Candidate:
 
 
 def _trained(
-    name: str, start: Candidate, data: LabelledStates, config: TrainerConfig, callbacks: Sequence[Callback]
+    name: str, start: Candidate, data: LabelledStates, config: TrainerConfig, prepare: Callable[[Trainer], object]
 ) -> Candidate:
     network = VerifierNetwork(
         _calibrated(start, data), float(data.train.labels.mean()), UNITS[name], DROPOUT, config.seed
     )
     config = config.model_copy(update={"output_dir": config.output_dir and config.output_dir / name})
-    trainer = Trainer(
-        network, _rows(data, start.layer, data.train), _rows(data, start.layer, data.validation), config, callbacks
-    )
+    trainer = Trainer(network, _rows(data, start.layer, data.train), _rows(data, start.layer, data.validation), config)
+    prepare(trainer)
     history = trainer.train()
     trainer.restore_best()
     head = network.head()

@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import pytest
+
+from lasttoken.errors import Conflict, InvalidInput
+from lasttoken.pipelines.collect import run
+from lasttoken.pipelines.context import Watcher
+from lasttoken.pipelines.kinds import collect
+from lasttoken.storage.states import StateStore
+from tests.support.models import SMOL, save_tiny
+from tests.support.stock import TOLERANCE, Stock, difference
+
+QUESTIONS = [{"question": f"Question {number}?", "answers": "a"} for number in range(40)]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def assert_same(found, expected):
+    unrounded = {"mean_logprob": None}
+    assert [each.model_copy(update=unrounded) for each in found] == [
+        each.model_copy(update=unrounded) for each in expected
+    ]
+    assert difference(found.hidden, expected.hidden) < TOLERANCE
+    assert difference(found.prompt_hidden, expected.prompt_hidden) < TOLERANCE
+
+
+class StopAfter(Watcher):
+    def __init__(self, samples=None):
+        self.samples, self.seen = samples, []
+
+    def progress(self, done, total, unit):
+        self.seen.append(done)
+        if done == self.samples:
+            raise KeyboardInterrupt
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    def job(output="store", rows=QUESTIONS, **changes):
+        settings = {"model": tiny, "dtype": "float32", "n": 4, "max_new_tokens": 6, "stop": list("aeiou"), **changes}
+        collect(input_file=write(tmp_path / "in.jsonl", rows), output=tmp_path / output, **settings)
+        return StateStore(tmp_path / output)
+
+    return job
+
+
+def test_each_kind_of_row_holds_the_stock_models_states(smol_server, tmp_path):
+    france, paris = "What is the capital of France?", "The capital of France is Paris."
+    rows = [
+        {"id": "right", "question": france, "answers": ["paris"]},
+        {"id": "wrong", "question": france, "answers": ["Par"]},
+        {"id": "cut", "question": "Write a long story.", "answers": ["Once"]},
+        {"id": "given", "question": france, "answer": paris, "label": "no"},
+        {"id": "text", "text": "A cat sat.", "label": "yes"},
+    ]
+    source = write(tmp_path / "in.jsonl", rows)
+    result = collect(input_file=source, output=tmp_path / "store", url=smol_server, max_new_tokens=9, layers=[-16])
+    assert [result.report[name] for name in ("samples", "groups", "right", "wrong", "cut_off")] == [5, 3, 2, 2, 1]
+    store = StateStore(tmp_path / "store")
+    assert [(each.id, each.label, each.hit_cap, each.n_tokens) for each in store] == [
+        ("right", 1, 0, 8),
+        ("wrong", 0, 0, 8),
+        ("cut", None, 1, 9),
+        ("given", 0, 0, 8),
+        ("text", 1, 0, 4),
+    ]
+    stock = Stock.of(SMOL)
+    prompt = stock.chat_ids(france)
+    ids = prompt + stock.tokenizer.encode(paris + stock.tokenizer.eos_token)
+    states, logprobs = stock.states(ids), stock.logprobs(ids)[-8:]
+    for row in (0, 3):
+        assert store.samples[row].text == paris
+        assert difference(store.hidden[row], states[30][-1]) < TOLERANCE
+        assert difference(store.layer(15)[row], states[15][-1]) < TOLERANCE
+        assert difference(store.prompt_hidden[row], states[30][len(prompt) - 1]) < TOLERANCE
+        assert store.samples[row].mean_logprob == pytest.approx(np.mean(logprobs), abs=TOLERANCE)
+    assert difference(store.hidden[4], stock.states(stock.tokenizer.encode("A cat sat."))[30][-1]) < TOLERANCE
+
+
+def test_the_template_position_and_norm_reach_the_model(job, tiny):
+    settings = {"prompt_template": "Q: {question}", "position": "text", "final_norm": False, "layers": [1]}
+    store = job(rows=[{"question": "Why?", "answer": "So.", "label": 1}], **settings)
+    stock = Stock.of(tiny)
+    states = stock.states(stock.chat_ids("Q: Why?") + stock.tokenizer.encode("So.", add_special_tokens=False))
+    assert difference(store.layer(1)[0], states[1][-1]) < TOLERANCE
+    assert (store.origin.position, store.origin.final_norm, store.samples[0].question) == ("text", False, "Why?")
+
+
+def test_a_resume_changes_nothing(job, monkeypatch):
+    whole = job("whole")
+    assert len({each.text for each in whole.samples[:4]}) > 1
+    assert [each.text for each in whole] != [each.text for each in job("reseeded", seed=1)]
+    monkeypatch.setattr(run, "COMMIT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        job(watcher=StopAfter(64))
+    watcher = StopAfter()
+    assert_same(job(resume=True, concurrency=1, watcher=watcher), whole)
+    assert watcher.seen == [64, 96, 128, 160]
+
+
+def test_a_row_that_the_model_refuses_is_named_and_can_be_corrected(job, tmp_path):
+    too_long = [*QUESTIONS[:19], {"question": "x" * 300, "answers": "a"}, *QUESTIONS[20:]]
+    with pytest.raises(InvalidInput, match=r"in\.jsonl, line 20: .*context of 256"):
+        job(rows=too_long)
+    assert len(StateStore(tmp_path / "store")) == 64
+    assert_same(job(resume=True), job("whole"))
+
+
+def test_a_store_is_replaced_only_when_asked(job, tmp_path):
+    before = job(rows=QUESTIONS[:2]).manifest
+    for changes, cause in [
+        ({}, "exists already"),
+        ({"resume": True, "seed": 1}, "another seed"),
+        ({"resume": True, "rows": QUESTIONS[1:]}, "rows it holds have changed"),
+        ({"resume": True, "model": save_tiny(tmp_path / "other", "qwen3")}, "different models"),
+    ]:
+        with pytest.raises(Conflict, match=cause):
+            job(**changes)
+    for changes, cause in [({"layers": [9]}, "layers: 9"), ({"rows": [*QUESTIONS, {"text": "?"}]}, "line 41")]:
+        with pytest.raises(InvalidInput, match=cause):
+            job(overwrite=True, **changes)
+    assert StateStore(tmp_path / "store").manifest == before
+    assert len(job(rows=QUESTIONS[:3], overwrite=True, resume=True, n=1)) == 3
