@@ -7,7 +7,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 from transformers import PreTrainedTokenizerFast
 
 DELIMITER = "<|end_of_text|>"
-WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "The", "dog's", "bowl", "isn't", "HERE", "they'll", "7", "42", "12345", "café", "naïve", "東京", "привет", "🙂"]
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "The", "dog's", "isn't", "HERE", "they'll", "7", "42", "12345"]
+WORDS += ["café", "naïve", "東京", "привет", "🙂"]
 SIGNS = [" "] * 12 + [
     "  ",
     "\n",
