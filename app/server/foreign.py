@@ -3,7 +3,8 @@
 import json
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from ..schemas import FilledText, Strict, TokenIds
 
@@ -45,5 +46,8 @@ class ForeignRequest(Strict):
         for name, neutral in cls.neutral_values.items():
             if data.get(name) not in (None, *neutral):
                 hint = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
-                raise ValueError(f"{name} is not supported; leave it out{hint}")
+                refusal = PydanticCustomError("unsupported", f"not supported; leave it out{hint}")
+                raise ValidationError.from_exception_data(
+                    name, [{"type": refusal, "loc": (name,), "input": data[name]}]
+                )
         return {name: value for name, value in data.items() if name not in cls.neutral_values}

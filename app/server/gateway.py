@@ -150,7 +150,7 @@ class Gateway:
         self, request: Request, exchange: Exchange, call: "Call", progress: asyncio.Event
     ) -> AsyncIterator[bytes]:
         assert exchange.stream
-        stream = exchange.stream(call)
+        stream, ended = exchange.stream(call), False
 
         def new_events() -> Iterator[Any]:
             nonlocal ended
@@ -189,7 +189,7 @@ class _EventStream(StreamingResponse):
         super().__init__(chunks, headers=headers, media_type="text/event-stream")
         self._call = call
 
-    async def __call__(self, *asgi: Any) -> None:  # type: ignore[override]
+    async def __call__(self, *asgi: Any) -> None:
         try:
             await super().__call__(*asgi)
         finally:

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from ...schemas import Strict, Text
+from ...schemas import Strict
 from ..gateway import gateway_of, json_route
 
 if TYPE_CHECKING:
     from ...service import Service
+
+MAX_CHARACTERS = 2**21
+MAX_TOKENS = 2**19
 
 router = APIRouter(tags=["tokenizer"])
 
@@ -17,14 +20,18 @@ router = APIRouter(tags=["tokenizer"])
 class TokenizeRequest(Strict):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "A cat sat."}]})
 
-    prompt: Text
+    prompt: Annotated[str, Field(max_length=MAX_CHARACTERS)]
     add_special_tokens: bool = Field(True, description="Add the begin token, if the tokenizer does so.")
 
 
-class Tokens(Strict):
+class DetokenizeRequest(Strict):
     model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [49, 2644, 2643, 30]}]})
 
-    tokens: list[Annotated[StrictInt, Field(ge=0)]] = Field(fail_fast=True)
+    tokens: list[Annotated[StrictInt, Field(ge=0)]] = Field(max_length=MAX_TOKENS, fail_fast=True)
+
+
+class Tokenized(BaseModel):
+    tokens: list[int]
 
 
 class Detokenized(BaseModel):
@@ -38,14 +45,14 @@ class TokenizerInfo(BaseModel):
     chat_template: str | None
 
 
-@json_route(router, "/tokenize", TokenizeRequest, Tokens)
+@json_route(router, "/tokenize", TokenizeRequest, Tokenized)
 def tokenize(body: TokenizeRequest, service: "Service") -> dict[str, Any]:
     """The ids of a text. The text of a special token becomes that token."""
     return {"tokens": service.text.encode(body.prompt, add_special_tokens=body.add_special_tokens)}
 
 
-@json_route(router, "/detokenize", Tokens, Detokenized)
-def detokenize(body: Tokens, service: "Service") -> dict[str, Any]:
+@json_route(router, "/detokenize", DetokenizeRequest, Detokenized)
+def detokenize(body: DetokenizeRequest, service: "Service") -> dict[str, Any]:
     """The text of ids, special tokens included."""
     return {"prompt": service.text.decode(body.tokens)}
 

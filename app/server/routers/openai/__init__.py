@@ -1,6 +1,5 @@
 """OpenAI's protocol."""
 
-import base64
 import sys
 import time
 from collections.abc import Callable
@@ -53,19 +52,24 @@ def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
     """The raw last-token state of each text, never normalised. A text longer than the context is refused."""
 
     def reply(call: "Call") -> Json:
-        rows = call.rows()
-        vectors: list[Any] = [row.hidden for row in rows]
-        if body.encoding_format == "base64":
-            vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
-        tokens = sum(row.n_tokens for row in rows)
+        native = call.reply(arrays=True)
+        data = [{"object": "embedding", "index": at, "embedding": row} for at, row in enumerate(native["hidden"])]
+        for item, score in zip(data, native.get("score", ()), strict=False):
+            item["score"] = score
+        tokens = sum(native["n_tokens"])
         return {
             "object": "list",
-            "data": [{"object": "embedding", "index": at, "embedding": vector} for at, vector in enumerate(vectors)],
-            "model": service.info()["model"],
+            "data": data,
+            **{key: native[key] for key in ("model", "best", "warning") if key in native},
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    parameters = {"mode": "embed", "max_length": sys.maxsize}
+    parameters = {
+        "mode": "embed",
+        "max_length": sys.maxsize,
+        "encoding": body.encoding_format,
+        "verifier": body.verifier,
+    }
     request = parse(PredictRequest, {"inputs": as_inputs(body.input), "parameters": parameters})
     return Exchange(request, reply, extras=Extras(refuse_cut=True), inputs_name="input")
 
@@ -78,4 +82,6 @@ def models(request: Request) -> Json:
 
 
 def _generation(body: GenerationRequest, inputs: list[Any], **parameters: Any) -> PredictRequest:
-    return parse(PredictRequest, {"inputs": inputs, "parameters": body.sampling() | parameters, "stream": body.stream})
+    return parse(
+        PredictRequest, {"inputs": inputs, "parameters": body.parameters() | parameters, "stream": body.stream}
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from ....service.results import Delta, Row, Token
+from ....service.results import Delta, Row, Token, best_rows
 from ...foreign import as_inputs
 from .reasoning import ReasoningSplitter
 from .requests import ChatRequest, CompletionRequest, GenerationRequest
@@ -29,6 +29,7 @@ class _Completion:
         self._options = body
         self._text = service.text
         self._call = call
+        self._ended: dict[int, Row] = {}
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.reply_object,
@@ -39,11 +40,11 @@ class _Completion:
     def reply(self) -> Json:
         rows = enumerate(self._call.rows())
         choices = [self._choice(index, row.text, row.tokens, row) for index, row in rows]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._head | {"choices": choices, "usage": self._usage()} | self._verdict()
 
     def events(self, delta: Delta) -> Iterator[Json]:
         if choice := self._choice(delta.index, delta.text, [delta.token] if delta.token else [], delta.row):
-            yield self._head | {"choices": [choice]}
+            yield self._head | {"choices": [choice]} | self._verdict()
 
     def closing_events(self) -> Iterator[Json | bytes]:
         if self._options.stream_options.include_usage:
@@ -54,14 +55,27 @@ class _Completion:
         content = self._content(index, text, tokens, ended)
         if content is None:
             return None
-        choice = {"index": index, **content, "finish_reason": ended and ("length" if ended.hit_cap else "stop")}
-        if ended and self._options.return_hidden:
-            choice |= {"hidden": ended.hidden, "hit_cap": ended.hit_cap}
+        choice: Json = {"index": index, **content, "finish_reason": None}
+        if ended:
+            self._ended[index] = ended
+            choice["finish_reason"] = "length" if ended.hit_cap else "stop"
+            if self._options.return_hidden:
+                choice |= {"hidden": ended.hidden, "hit_cap": ended.hit_cap}
+            if self._options.verifier:
+                choice["score"] = ended.score
         return choice
 
     def _content(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
         """What the next piece of a row adds to its choice, or None while there is nothing to send."""
         raise NotImplementedError
+
+    def _verdict(self) -> Json:
+        """A verifier's pick for each input, once the last choice has ended."""
+        n = self._options.n
+        if not self._options.verifier or len(self._ended) < n * len(self._call.prompts):
+            return {}
+        best = best_rows([self._ended[index] for index in sorted(self._ended)], n)
+        return {"best": best} | ({"warning": self._call.warning} if self._call.warning else {})
 
     def _usage(self) -> Json:
         prompt = sum(map(len, self._call.prompts))

@@ -1,8 +1,8 @@
 """OpenAI's request bodies."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from ....schemas import FilledText, Integer, Number, Strict, Text
 from ...foreign import ForeignRequest, Texts
@@ -20,6 +20,7 @@ def _example(**body: Any) -> ConfigDict:
 
 class _Request(ForeignRequest):
     model: Text | None = Field(None, description="Any name: the server has one model, and the reply names it.")
+    verifier: FilledText | None = Field(None, description="A trained verifier's name. Adds score and best.")
     user: Text | None = Field(None, description="A label; not used or kept.")
 
 
@@ -44,14 +45,19 @@ class GenerationRequest(_Request):
     top_k: Annotated[Integer, Field(ge=-1)] = Field(0, description="0 and -1 are off.")
     repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: FilledText | Annotated[list[FilledText], Field(fail_fast=True)] = Field([])
+    stop: list[FilledText] = Field([], fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_hidden: bool = Field(False, description="Adds hidden and hit_cap to each choice, or to its last chunk.")
 
-    def sampling(self) -> dict[str, Any]:
+    @field_validator("stop", mode="before", json_schema_input_type=FilledText | list[FilledText])
+    @classmethod
+    def _a_string_is_one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def parameters(self) -> dict[str, Any]:
         """As `/predict`'s parameters."""
-        same = self.model_dump(include={"n", "temperature", "top_p", "repetition_penalty", "stop"})
+        same = self.model_dump(include={"n", "temperature", "top_p", "repetition_penalty", "stop", "verifier"})
         return same | {"top_k": max(self.top_k, 0), "seed": self.seed and self.seed % 2**64}
 
 
@@ -138,13 +144,16 @@ class ChatRequest(GenerationRequest):
     max_tokens: TokenCount | None = Field(None, description="The older name of max_completion_tokens.")
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    safety_identifier: Text | None = Field(None, description="As user.")
+    prompt_cache_key: Text | None = Field(None, description="As user; the prefix cache needs no key.")
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
-    @model_validator(mode="after")
-    def _alternatives_need_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError('top_logprobs needs "logprobs": true')
-        return self
+    @field_validator("top_logprobs")
+    @classmethod
+    def _alternatives_need_logprobs(cls, count: int, info: ValidationInfo) -> int:
+        if count and not info.data.get("logprobs"):
+            raise ValueError('needs "logprobs": true')
+        return count
 
 
 class EmbeddingRequest(_Request):
