@@ -62,9 +62,12 @@ class Bootstrap:
     def __init__(self, clusters: Array, seed: int) -> None:
         self._clusters, self._seed = clusters, seed
 
-    def measure(self, *statistics: Statistic) -> Array:
-        """The value on the data itself, then on each resample; of several statistics, their mean."""
-        return np.array([[each(weights) for each in statistics] for weights in self._weights()]).mean(axis=1)
+    def measure(self, *runs: Statistic) -> Array:
+        """The value on the data itself, then on each resample. Several runs are averaged, and resampled too."""
+        values = np.array([[run(weights) for run in runs] for weights in self._weights()])
+        drawn = np.random.default_rng(self._seed).integers(len(runs), size=values.shape)
+        drawn[0] = np.arange(len(runs))
+        return np.take_along_axis(values, drawn, axis=1).mean(axis=1)
 
     def _weights(self) -> Iterator[Array]:
         random, count = np.random.default_rng(self._seed), self._clusters.max() + 1
