@@ -6,16 +6,26 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "BalancedPairSampler": ".training.sampling",
     "Client": ".client",
+    "EmbeddingInversionDataset": ".training.inverter.dataset",
     "EndpointHandler": ".endpoint",
+    "Inverter": ".training.inverter.inverter",
+    "PDConfig": ".training.config",
     "PackedDataset": ".storage.packed",
     "Settings": ".settings",
     "StateStore": ".storage.states",
+    "TensorRows": ".training.data",
+    "Trainer": ".training.trainer",
+    "TrainerConfig": ".training.config",
     "Verifier": ".training.verifier.scorer",
     "collect": ".pipelines.kinds",
+    "create_dataloaders": ".training.inverter.dataset",
+    "embed_books": ".pipelines.kinds",
     "stream_docs": ".storage.corpus",
     "tokenize": ".pipelines.kinds",
     "tokenize_with_overlap": ".pipelines.tokenize.function",
+    "train_inverter": ".pipelines.kinds",
     "train_verifier": ".pipelines.kinds",
 }
 __all__ = list(_HOMES)

@@ -119,7 +119,9 @@ class Plan:
         if parameters.answers is not None:
             chat = is_chat(self.codec, self.request.items[index], parameters)
             answer = parameters.answers[index]
-            tokens = prompt + encode_answer(self.codec, prompt, answer, chat, self.facts.context, f"parameters.answers[{index}]")
+            tokens = prompt + encode_answer(
+                self.codec, prompt, answer, chat, self.facts.context, f"parameters.answers[{index}]"
+            )
         limit = min(parameters.max_length, parameters.truncate or self.facts.context, self.facts.context)
         cut = len(tokens) > limit
         if cut and self.extras.refuse_cut:

@@ -21,7 +21,9 @@ def encode_input(codec: TextCodec, item: Any, parameters: Parameters, context: i
     return ids
 
 
-def encode_answer(codec: TextCodec, prompt: list[int], answer: str | list[int], chat: bool, context: int, field: str) -> list[int]:
+def encode_answer(
+    codec: TextCodec, prompt: list[int], answer: str | list[int], chat: bool, context: int, field: str
+) -> list[int]:
     """The tokens that generating this answer would have left, the end token included."""
     if isinstance(answer, str):
         # Alone, some tokenizers would open the answer with a space that the model never wrote.

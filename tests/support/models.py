@@ -79,6 +79,7 @@ def save_tiny(folder, name, tokenizer=None, edit=None, **changes):
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
             parameter.add_(torch.randn_like(parameter) * 0.1)
+        parameter.copy_(parameter.bfloat16())  # as in most checkpoints
     if edit:
         edit(model)
     model.save_pretrained(folder)

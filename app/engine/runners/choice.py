@@ -1,13 +1,16 @@
 """Picks the fastest runner that the model's layers allow and the parity check confirms."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from ...errors import LoadFailed, one_line
+from ...model.hardware import cpu_has
 from ..cohorts import CohortScheduler
 from ..scheduler import PackedScheduler
 from .base import PagedRunner
@@ -83,6 +86,17 @@ def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
 def _packed_builders(
     model: Any, compiled: bool
 ) -> Iterator[tuple[str, Callable[[Forward, list[int | None]], PagedRunner]]]:
+    plain = all(parameter.is_cpu for parameter in model.parameters()) and not getattr(model, "is_quantized", False)
+    if compiled and plain and model.dtype != torch.float16 and cpu_has("avx2") and os.name == "posix":
+        try:
+            from ..cpu import lean, modules
+        except (ImportError, RuntimeError) as error:  # numba raises the second when it has nowhere to cache
+            logger.warning("The compiled kernels are not available: %s", one_line(error))
+        else:
+            logger.info("Loading the compiled kernels; building them, the first time, takes about half a minute")
+            if lean.fits(model):
+                yield "lean", lean.LeanRunner
+            yield "compiled", modules.tuned_runner
     yield "torch", PackedRunner
 
 

@@ -1,0 +1,4 @@
+"""Kernels for x86 CPUs, compiled by numba on first use and cached on disk.
+
+Each row's result is computed in the same order whatever else is in the batch.
+"""

@@ -1,0 +1,39 @@
+"""Phases that work on one row at a time."""
+
+from typing import Any
+
+from .simd import LANES, at, kernel, load, splat, sqrt, store, total
+from .team import claim_rows
+from .tiles import TILE, row_of
+
+
+@kernel
+def copy_row(target: Any, target_step: int, source: Any, source_step: int, width: int) -> None:
+    """A step is TILE for a tiled row and LANES for a plain one."""
+    for segment in range(width // LANES):
+        store(at(target, segment * target_step), load(at(source, segment * source_step)))
+
+
+@kernel
+def normalise_row(target: Any, target_step: int, source: Any, weight: Any, width: int, epsilon: float) -> None:
+    """RMS norm of a tiled row."""
+    squares = splat(0)
+    for segment in range(width // LANES):
+        value = load(at(source, segment * TILE))
+        squares = squares + value * value
+    scale = splat(1) / sqrt(total(squares) / splat(width) + splat(epsilon))
+    for segment in range(width // LANES):
+        value = load(at(source, segment * TILE)) * scale * load(at(weight, segment * LANES))
+        store(at(target, segment * target_step), value)
+
+
+@kernel
+def normalise(member: Any, target: Any, source: Any, weight: Any, rows: int, width: int, epsilon: float) -> None:
+    for row in claim_rows(member, rows):
+        normalise_row(row_of(target, width, row), TILE, row_of(source, width, row), weight, width, epsilon)
+
+
+@kernel
+def tile_rows(member: Any, target: Any, source: Any, rows: int, width: int) -> None:
+    for row in claim_rows(member, rows):
+        copy_row(row_of(target, width, row), TILE, at(source, row * width), LANES, width)
