@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -24,6 +25,12 @@ class Server:
     startup_seconds: float  # from launch until /health answers 200
     http: httpx.Client  # has the base URL and no timeout
     admin_key: str = ""
+
+    def post(self, route: str, body: Mapping[str, Any]) -> Any:
+        response = self.http.post(route, json=body)
+        if response.is_error:
+            raise RuntimeError(f"{route} answered {response.status_code}: {response.text[:500]}")
+        return response.json()
 
     def clear_prefix_cache(self) -> None:
         self.http.delete("/admin/cache", headers={"Authorization": f"Bearer {self.admin_key}"}).raise_for_status()

@@ -1,0 +1,29 @@
+"""The engines that are compared. Each is imported only in the process that runs it."""
+
+import pkgutil
+from contextlib import ExitStack
+
+from ..plan import CannotRun, Plan
+from .base import Contender
+
+OURS = {
+    "lasttoken": "served:Served",
+    "lasttoken-float32": "served:ServedFloat32",
+    "engine": "engine:InProcessEngine",
+}
+SCRIPTS = {"baseline": "scripts:Baseline", "careful": "scripts:Careful"}
+PEERS = {
+    "llama.cpp": "llama_cpp:LlamaCpp",
+    "openvino": "openvino:OpenVino",
+    "ctranslate2": "ctranslate2:CTranslate2",
+    "generate-batch": "generate_batch:GenerateBatch",
+}
+CONTENDERS = OURS | SCRIPTS | PEERS
+
+
+def start_contender(name: str, plan: Plan, cleanup: ExitStack) -> Contender:
+    try:
+        kind = pkgutil.resolve_name(f"{__name__}.{CONTENDERS[name]}")
+    except ModuleNotFoundError as error:
+        raise CannotRun(f"{error.name} is not installed") from None
+    return kind(plan, cleanup)

@@ -1,0 +1,87 @@
+"""OpenVINO GenAI's continuous batching pipeline."""
+
+import os
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..machine import cores, has_bfloat16
+from ..plan import CannotRun, Plan
+from ..workloads import Workload
+from .base import Contender, Output, process_age
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # read on import
+
+import openvino
+import openvino_genai
+
+
+class OpenVino(Contender):
+    defaults: ClassVar = {
+        "arithmetic": "bf16" if has_bfloat16() else "f32",
+        "kv_type": "bf16" if has_bfloat16() else "f16",  # its default is 8 bits
+        "max_num_batched_tokens": 256,
+        "prefix_caching": False,
+        "lookup_tokens": 0,
+    }
+    by_workload: ClassVar = {
+        "few-shot": {"prefix_caching": True},
+        "embed": {"max_num_batched_tokens": 1024},
+        "single": {"lookup_tokens": 4},
+    }
+
+    def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
+        super().__init__(plan, cleanup)
+        if not plan.openvino_model:
+            raise CannotRun("needs --openvino-model")
+        self.version = f"OpenVINO GenAI {openvino_genai.__version__.partition('-')[0]}"
+        self._pipeline: Any = None
+
+    def prepare(self, workload: Workload) -> None:
+        before = self.settings
+        super().prepare(workload)
+        if self.settings != before:
+            self._load()
+        if not before:
+            self.startup_seconds = process_age()
+        self.precision = f"{self.settings['arithmetic']} arithmetic"
+
+    def _load(self) -> None:
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.cache_size = 1  # GB
+        scheduler.enable_prefix_caching = self.settings["prefix_caching"]
+        scheduler.max_num_batched_tokens = self.settings["max_num_batched_tokens"]
+        properties = {
+            "INFERENCE_NUM_THREADS": cores(),
+            "INFERENCE_PRECISION_HINT": self.settings["arithmetic"],
+            "KV_CACHE_PRECISION": self.settings["kv_type"],
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+        if self.settings["lookup_tokens"]:
+            properties["prompt_lookup"] = True
+        self._pipeline = None  # frees the last one first
+        path = str(self.plan.openvino_model)
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
+
+    def clear_prefix_cache(self, workload: Workload) -> None:
+        if self.settings["prefix_caching"] and workload.warm_up:  # no call empties it
+            self._load()
+            self.run(workload.warm_up)
+
+    def run(self, workload: Workload) -> Output:
+        if self.settings["prefix_caching"] and workload.shared_prefix:  # prompts of one call do not share
+            self._generate([workload.shared_prefix], max_new_tokens=1)
+        options: dict[str, Any] = {"max_new_tokens": max(1, workload.max_new_tokens)}
+        if workload.temperature:
+            options |= {"do_sample": True, "temperature": workload.temperature, "num_return_sequences": workload.n}
+        return Output(self._generate(workload.prompts, **options))
+
+    def _generate(self, prompts: list[list[int]], **options: Any) -> list[list[int]]:
+        if self.settings["lookup_tokens"]:
+            options |= {"num_assistant_tokens": self.settings["lookup_tokens"], "max_ngram_size": 3}
+        end = self._pipeline.get_tokenizer().get_eos_token_id()
+        config = openvino_genai.GenerationConfig(stop_token_ids={end}, **options)
+        tensors = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in prompts]
+        results = self._pipeline.generate(tensors, [config] * len(prompts))
+        return [answer for result in results for answer in result.m_generation_ids]
