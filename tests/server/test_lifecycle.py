@@ -1,0 +1,54 @@
+import json
+import socket
+from urllib.parse import urlsplit
+
+import httpx
+
+from tests.server.serving import wait_until
+from tests.support.servers import serve
+
+
+def refuses_connections(url):
+    address = urlsplit(url)
+    with socket.socket() as probe:
+        return probe.connect_ex((address.hostname, address.port)) != 0
+
+
+def last_event(lines):
+    return json.loads([line for line in lines if line][-1].removeprefix("data: "))
+
+
+def repeating(tokens):
+    return {"inputs": "my private prompt\n~", "parameters": {"chat": False, "max_new_tokens": tokens}, "stream": True}
+
+
+def test_sigterm_lets_accepted_requests_finish_and_the_log_holds_no_secret(scripted_model):
+    headers = {"authorization": "Bearer sesame", "x-request-id": "trace-1"}
+    with (
+        serve(
+            "--model", scripted_model, "--no-compiled", "--drain-seconds", "120", env={"LASTTOKEN_API_KEY": "sesame"}
+        ) as server,
+        httpx.Client(base_url=server.url, headers=headers, timeout=120, trust_env=False) as http,
+    ):
+        assert http.post("/predict?inputs=private", json={"inputs": "private", "private": 1}).status_code == 422
+        assert http.get("/private").status_code == 404
+        assert http.get("/info", headers={"authorization": "Bearer private"}).status_code == 401
+        with http.stream("POST", "/predict", json=repeating(1000)) as response:
+            server.process.terminate()
+            wait_until(lambda: refuses_connections(server.url))
+            assert last_event(response.iter_lines())["n_tokens"] == [1000]
+        assert server.process.wait(60) == 0
+        log = server.log()
+    assert "POST /predict 200" in log and "id=trace-1" in log
+    assert not any(word in log for word in ("private", "sesame", "Traceback", "WARNING"))
+
+
+def test_health_is_503_during_the_load_and_a_request_that_outlasts_the_drain_is_told_so(scripted_model):
+    with serve("--model", scripted_model, "--no-compiled", "--drain-seconds", "0", wait=False) as server:
+        wait_until(lambda: not refuses_connections(server.url))
+        assert httpx.get(f"{server.url}/health", timeout=120).status_code == 503
+        server.wait_until_healthy()
+        with httpx.stream("POST", f"{server.url}/predict", json=repeating(30000), timeout=120) as response:
+            server.process.terminate()
+            assert last_event(response.iter_lines())["error_type"] == "unavailable"
+        assert server.process.wait(60) == 0
