@@ -34,7 +34,15 @@ class HttpThread(threading.Thread):
         self.ended = threading.Event()
         self._listener = listener
         config = uvicorn.Config(
-            app, log_level="warning", access_log=False, backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+            app,
+            # Named, since uvicorn would take others when an extra happens to install them.
+            loop="asyncio",
+            http="h11",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         self._server = uvicorn.Server(config)
 
