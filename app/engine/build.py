@@ -1,6 +1,8 @@
 """From a loaded model to a running engine."""
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,9 +48,24 @@ class EngineFacts:
     max_batch_tokens: int
 
 
-@torch.inference_mode()
 def build_engine(load_model: Callable[[], Any], options: EngineOptions) -> tuple[Engine, EngineFacts]:
     """`load_model` returns a fresh transformers model, and is called again if a runner has to be given up."""
+    # On a thread that then ends. OpenMP keeps a pool for each living thread that has used it, and with
+    # more pooled threads than cores it puts workers to sleep between calls instead of letting them spin.
+    built: Future[tuple[Engine, EngineFacts]] = Future()
+
+    def build() -> None:
+        try:
+            built.set_result(_build(load_model, options))
+        except BaseException as error:
+            built.set_exception(error)
+
+    threading.Thread(target=build, name="lasttoken-load", daemon=True).start()
+    return built.result()
+
+
+@torch.inference_mode()
+def _build(load_model: Callable[[], Any], options: EngineOptions) -> tuple[Engine, EngineFacts]:
     forward = Forward(load_model())
     config = forward.model.config.get_text_config(decoder=True)
     context = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), _UNSTATED_CONTEXT)

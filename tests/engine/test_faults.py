@@ -1,0 +1,129 @@
+"""A fault stays with the requests that met it."""
+
+import threading
+
+import pytest
+import torch
+
+from lasttoken.engine.runners.attention import TorchStore
+from lasttoken.engine.runners.packed import PackedRunner
+from lasttoken.engine.runners.stock import StockRunner
+from lasttoken.engine.scheduler import PackedScheduler
+from lasttoken.errors import Cancelled, LoadFailed, NonFiniteOutput, Overloaded, StepFailed, Unavailable
+from lasttoken.schemas import Parameters, PredictRequest
+from tests.support.models import save_tiny
+from tests.support.services import ask, assert_exact_states, service_on
+from tests.support.stock import Stock
+
+POISON = 77
+PROMPT = list(range(100, 140))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """One of its tokens embeds as NaN."""
+    folder = tmp_path_factory.mktemp("poisoned")
+    return save_tiny(folder, "qwen3", edit=lambda model: model.model.embed_tokens.weight[POISON].fill_(torch.nan))
+
+
+def request(prompt, **parameters):
+    return PredictRequest(inputs=[prompt], parameters=Parameters(return_token_ids=True, **parameters))
+
+
+def hold(service):
+    """Stops the engine inside a callback, until the returned event is set."""
+    held, release = threading.Event(), threading.Event()
+    call = service.submit(request(PROMPT, max_new_tokens=200), on_progress=lambda: (held.set(), release.wait()))
+    held.wait()
+    return call, release
+
+
+@pytest.mark.parametrize("settings", [{}, {"compiled": False}, {"runner": "stock"}], ids=str)
+def test_a_non_finite_state_is_an_error_for_its_own_request_alone(model, settings):
+    with service_on(model, **settings) as service:
+        first, release = hold(service)
+        bad = [service.submit(request([*PROMPT[:30], POISON, 9, 9], mode=mode)) for mode in ("embed", "generate")]
+        good = service.submit(request([50] * 30, max_new_tokens=5))
+        first.cancel()
+        release.set()
+        for call in bad:
+            with pytest.raises(NonFiniteOutput, match="non-finite"):
+                call.reply()
+        assert_exact_states(good.reply(), Stock.of(model))
+        # These land in blocks that still hold NaN.
+        later = ask(service, [[10 + row] * (3 + 5 * row) for row in range(8)] + [PROMPT[:31]], max_new_tokens=2)
+        assert_exact_states(later, Stock.of(model))
+
+
+def test_a_failed_step_fails_its_requests_and_leaves_nothing_half_written(model, monkeypatch):
+    with service_on(model, compiled=False, max_batch_rows=1) as service:
+        run, calls = PackedRunner.run, []
+
+        def fail_once(runner, step):
+            calls.append(step)
+            if len(calls) == 1:
+                raise RuntimeError("device lost")
+            return run(runner, step)
+
+        monkeypatch.setattr(PackedRunner, "run", fail_once)
+        failed, waiting = (service.submit(request(PROMPT, max_new_tokens=3)) for _ in range(2))
+        with pytest.raises(StepFailed, match="device lost"):
+            failed.reply()
+        assert_exact_states(waiting.reply(), Stock.of(model))
+
+
+@pytest.mark.parametrize(("runner", "kind"), [("packed", PackedRunner), ("stock", StockRunner)])
+def test_a_step_out_of_memory_is_retried_smaller(model, monkeypatch, runner, kind):
+    with service_on(model, compiled=False, runner=runner) as service:
+        run = kind.run
+
+        def small_device(runner, step):
+            if sum(chunk.end - chunk.start for chunk in step.chunks) > 50:
+                raise torch.OutOfMemoryError("full")
+            return run(runner, step)
+
+        monkeypatch.setattr(kind, "run", small_device)
+        assert_exact_states(ask(service, [[row, *PROMPT] for row in range(10, 16)], max_new_tokens=3), Stock.of(model))
+
+
+def test_a_caller_that_leaves_frees_its_memory_at_the_next_step(model):
+    with service_on(model) as service:
+        call, release = hold(service)
+        call.cancel()
+        release.set()
+        with pytest.raises(Cancelled):
+            call.reply()
+        assert (service.stats().steps, service.stats().running, service.stats().kv_used_tokens) == (1, 0, 0)
+
+
+def test_a_full_queue_refuses_at_once(model):
+    with service_on(model, max_queue=1) as service:
+        _, release = hold(service)
+        with pytest.raises(Overloaded, match="limit of 1"):
+            service.submit(request(PROMPT))
+        release.set()
+
+
+def test_if_the_engine_thread_dies_no_one_waits_for_ever(model, monkeypatch):
+    with service_on(model) as service:
+        running, release = hold(service)
+        queued = service.submit(request(PROMPT))
+        monkeypatch.setattr(PackedScheduler, "schedule", lambda _: 1 / 0)
+        release.set()
+        for wait in (running.reply, queued.reply, lambda: ask(service, "Hello")):
+            with pytest.raises(Unavailable):
+                wait()
+        assert not service.alive
+
+
+def test_a_runner_that_fails_the_parity_check_is_never_used(tmp_path, monkeypatch, caplog):
+    attend = TorchStore.attend
+    monkeypatch.setattr(TorchStore, "attend", lambda *arguments: attend(*arguments) + 0.01)
+    path = save_tiny(tmp_path, "gemma2")
+    with service_on(path) as service:
+        assert service.info()["runner"] == "stock"
+        assert "parity" in service.info()["runner_reason"]
+        assert "parity" in caplog.text
+        assert_exact_states(ask(service, [PROMPT], max_new_tokens=3), Stock.of(path))
+    with pytest.raises(LoadFailed, match="parity"):
+        service_on(path, runner="packed")
