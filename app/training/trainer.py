@@ -82,6 +82,10 @@ class Trainer:
         return len(self._progress.history)
 
     @property
+    def history(self) -> list[Losses]:
+        return self._progress.history
+
+    @property
     def alerts(self) -> list[str]:
         return self._progress.alerts
 
