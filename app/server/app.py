@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from .. import __version__
 from ..errors import LasttokenError
-from . import failures
+from . import console, failures
 from .admin import Admin
 from .gateway import Gateway
 from .keys import require_api_key
@@ -36,6 +36,7 @@ def create_app(gateway: Gateway, admin: Admin) -> FastAPI:
     app.include_router(operations.open_router, responses=errors)
     app.include_router(admin.router, responses=errors)
     app.include_router(operations.admin_router, dependencies=[Depends(admin.require_key)], responses=errors)
+    app.include_router(console.router)
     return app
 
 

@@ -1,0 +1,125 @@
+// A form made from a JSON schema. It sends only what was filled in, and leaves all checking to the server.
+
+import { element, fill } from "./dom.js";
+
+let fieldCount = 0;
+
+/** What is no number, or one that JavaScript would round, goes as text: the server reads it, or names the mistake. */
+function readNumber(text) {
+  return Math.abs(Number(text)) <= Number.MAX_SAFE_INTEGER ? Number(text) : text.trim();
+}
+
+function readJson(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return text;
+  }
+}
+
+function readTexts(text) {
+  const list = readJson(text);
+  const isList = Array.isArray(list) && list.every((item) => typeof item === "string");
+  return isList ? list : text.split("\n").filter(Boolean);
+}
+
+const isNumeric = (schema) => ["integer", "number"].includes(schema.type);
+const written = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+/** Follows a reference, and takes the first of several alternatives. */
+function simplify(schema, definitions) {
+  const { $ref, anyOf, ...own } = schema;
+  const base = $ref ? definitions[$ref.split("/").pop()] : anyOf?.[0];
+  return base ? { ...simplify(base, definitions), ...own } : schema;
+}
+
+function choice(values, preset) {
+  const control = element("select", {}, ...values.map((value) => element("option", {}, written(value))));
+  if (preset === undefined) control.prepend(element("option", { value: "" }, "(unset)"));
+  control.value = written(preset ?? "");
+  const read = () => values.find((value) => written(value) === control.value && value !== preset);
+  return { control, read };
+}
+
+function typed(tag, parse, attributes, note) {
+  const control = element(tag, { autocapitalize: "off", spellcheck: false, ...attributes });
+  const isBlank = () => !(attributes.inputmode ? control.value.trim() : control.value);
+  return { control, note, read: () => (isBlank() ? undefined : parse(control.value)) };
+}
+
+/** The element for one setting, `read()`, which gives undefined for the default, and a `note` on how to type it. */
+function editor(schema, required) {
+  const preset = schema.default ?? undefined;
+  if (schema.enum) return choice(schema.enum, preset);
+  if (schema.type === "boolean") return choice([true, false], preset);
+  const placeholder = typeof preset === "object" ? undefined : preset;
+  const area = { rows: 1, placeholder };
+  if (isNumeric(schema)) return typed("input", readNumber, { placeholder, inputmode: "decimal" });
+  if (schema.type === "array" && isNumeric(schema.items)) {
+    const readNumbers = (text) => (text.match(/[^\s,[\]]+/g) ?? []).map(readNumber);
+    return typed("input", readNumbers, {}, "Separate with commas.");
+  }
+  if (schema.type === "array") {
+    const orJson = schema.items.format === "path" ? "" : ', or JSON such as ["\\n"]';
+    return typed("textarea", readTexts, area, `One per line${orJson}.`);
+  }
+  if (schema.type !== "string") return typed("textarea", readJson, area, "As JSON.");
+  if (schema.format === "path") return typed("input", String, { placeholder, list: "paths" });
+  if (required || schema.pattern) return typed("input", String, { placeholder });
+  if (schema.minLength) return typed("textarea", String, area);
+  return typed("textarea", (text) => (text === '""' ? "" : text), area, 'Type "" for empty.');
+}
+
+function field(name, schema, required, definitions) {
+  if (schema.properties) {
+    const inner = new SchemaForm(schema, definitions, Object.keys(schema.properties));
+    const read = () => (Object.keys(inner.values()).length ? inner.values() : undefined);
+    return { node: element("fieldset", {}, element("legend", {}, name), inner.node), read };
+  }
+  const { control, read, note } = editor(schema, required);
+  const id = `field-${++fieldCount}`;
+  const hint = element("small", { id: `${id}-hint` }, [schema.description, note].filter(Boolean).join(" "));
+  fill(control, { id, "aria-describedby": hint.id }).required = required;
+  const isShort = isNumeric(schema) || control.tagName === "SELECT";
+  const label = element("label", { for: id }, name);
+  return { node: element("div", { class: isShort ? "field short" : "field" }, label, control, hint), control, read };
+}
+
+export class SchemaForm {
+  /** The settings named in `leading` come first; the rest fold away. */
+  constructor(schema, definitions, leading) {
+    this.fields = new Map();
+    for (const [name, property] of Object.entries(schema.properties)) {
+      const required = schema.required?.includes(name) ?? false;
+      this.fields.set(name, field(name, simplify(property, definitions), required, definitions));
+    }
+    const grid = (names) => element("div", { class: "fields" }, ...names.map((name) => this.fields.get(name).node));
+    const rest = [...this.fields.keys()].filter((name) => !leading.includes(name));
+    this.node = element("div", { class: "stack" }, grid(leading));
+    if (rest.length) this.node.append(element("details", {}, element("summary", {}, "More settings"), grid(rest)));
+  }
+
+  values() {
+    const entries = [...this.fields].map(([name, { read }]) => [name, read()]);
+    return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
+  }
+
+  /** What is in each field, as `suggest` takes it. */
+  texts() {
+    return Object.fromEntries([...this.fields].map(([name, { control }]) => [name, control.value]));
+  }
+
+  /** Fills in those of the values that the form has a field for. */
+  suggest(values) {
+    for (const [name, { control }] of this.fields) {
+      if (name in values) control.value = values[name];
+    }
+  }
+
+  /** Takes the keyboard to the setting that a server's message begins with. */
+  pointAt(message) {
+    const node = this.fields.get(message.match(/^(?:parameters\.)?(\w*)/)[1])?.node;
+    node?.closest("details")?.setAttribute("open", "");
+    node?.querySelector("input, select, textarea").focus();
+  }
+}

@@ -1,0 +1,37 @@
+// A request as code to paste. The API key is named, and never written out.
+
+/** JSON, which Python reads too, with no character that a terminal would act on or an editor hide. */
+function json(value) {
+  const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return JSON.stringify(value).replace(/[\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g, escaped);
+}
+
+const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+function pythonValue(value) {
+  if (typeof value === "boolean") return value ? "True" : "False";
+  return Array.isArray(value) ? `[${value.map(pythonValue).join(", ")}]` : json(value);
+}
+
+export function asCurl(server, body, hasKey) {
+  return [
+    `curl -sS ${shellWord(`${server}/predict`)}`,
+    "-H 'Content-Type: application/json'",
+    ...(hasKey ? ['-H "Authorization: Bearer $LASTTOKEN_API_KEY"'] : []),
+    `--data-raw ${shellWord(json(body))}`,
+  ].join(" \\\n  ");
+}
+
+export function asPython(server, { inputs, parameters }, hasKey) {
+  return [
+    "from lasttoken import Client",
+    "",
+    `client = Client(${json(server)})${hasKey ? "  # reads LASTTOKEN_API_KEY" : ""}`,
+    "result = client.generate(",
+    `    ${json(inputs)},`,
+    ...Object.entries(parameters).map(([name, value]) => `    ${name}=${pythonValue(value)},`),
+    ")",
+    "print(result.generated, result.hit_cap, result.hidden.shape)",
+    "",
+  ].join("\n");
+}
