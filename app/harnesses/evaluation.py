@@ -9,7 +9,7 @@ from typing import Any
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.utils import handle_non_serializable
 
-from ..errors import Conflict, InvalidInput
+from ..errors import Conflict, InvalidInput, LasttokenError, one_line
 from ..settings import Settings
 from ..storage.files import MANIFEST, atomic_write, write_manifest
 from ..storage.state_writer import StoreWriter
@@ -35,18 +35,7 @@ def evaluate(settings: EvalSettings, model: Settings, url: str | None = None) ->
         spool = Spool(scratch)
         with open_backend(model, url) as backend:
             lm = RecordingLM(backend, settings, spool)
-            results = simple_evaluate(
-                model=lm,
-                tasks=settings.tasks,
-                task_manager=tasks,
-                num_fewshot=settings.num_fewshot,
-                limit=settings.limit,
-                apply_chat_template=settings.apply_chat_template,
-                system_instruction=settings.system_instruction,
-                gen_kwargs=settings.gen_kwargs or None,
-                confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
-                torch_random_seed=None,  # setting it would import torch, and the engine has its own streams
-            )
+            results = _run_lm_eval(settings, tasks, lm)
         labelled_by = _write_store(settings, tasks, results["samples"], lm, spool)
 
     logged = results["samples"]
@@ -65,6 +54,32 @@ def evaluate(settings: EvalSettings, model: Settings, url: str | None = None) ->
     report = json.loads(_to_json(report), parse_constant=lambda _: None)  # NaN and infinity are not JSON
     write_manifest(settings.output / REPORT, FORMAT, VERSION, report)
     return report
+
+
+def _run_lm_eval(settings: EvalSettings, tasks: Tasks, lm: RecordingLM) -> dict[str, Any]:
+    try:
+        return simple_evaluate(
+            model=lm,
+            tasks=settings.tasks,
+            task_manager=tasks,
+            num_fewshot=settings.num_fewshot,
+            limit=settings.limit,
+            apply_chat_template=settings.apply_chat_template,
+            system_instruction=settings.system_instruction,
+            gen_kwargs=settings.gen_kwargs or None,
+            confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
+            torch_random_seed=None,  # setting it would import torch, and the engine has its own streams
+        )
+    except LasttokenError:
+        raise
+    except Exception as error:
+        unbuilt = [name for name, task in tasks.loaded["tasks"].items() if not getattr(task, "instances", None)]
+        if not unbuilt:
+            raise
+        raise InvalidInput(
+            f"Cannot build the prompts of {unbuilt[0]}: {one_line(error)}. "
+            "Does each document have the task's fields, and are there enough for num_fewshot?"
+        ) from None
 
 
 def _write_store(

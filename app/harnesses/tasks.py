@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_eval.tasks.manager import Kind, TaskIndex, TaskManager
 
-from ..errors import InvalidInput, NotFound
+from ..errors import InvalidInput, NotFound, one_line
 from .labels import filter_names
 from .settings import EvalSettings
 
@@ -27,14 +27,14 @@ class Tasks(TaskManager):
             if self._kind(name) is None:
                 similar = ", ".join(get_close_matches(name, self.all_tasks))
                 raise NotFound(f"No task or task file is named {name!r}" + (f"; similar: {similar}" if similar else ""))
-        self.loaded: dict[str, Any] = {}
+        self.loaded: dict[str, Any] = {"tasks": {}}
 
     def load(self, task_list: list[str]) -> dict[str, Any]:
         try:
             self.loaded = super().load(task_list)
         except Exception as error:  # a task is a file of templates and code, and its data can be anywhere
-            cause = f" ({error.__cause__})" if error.__cause__ else ""
-            raise InvalidInput(f"Cannot load {', '.join(task_list)}: {type(error).__name__}: {error}{cause}") from None
+            cause = f" ({one_line(error.__cause__)})" if error.__cause__ else ""
+            raise InvalidInput(f"Cannot load {', '.join(task_list)}: {one_line(error)}{cause}") from None
         tasks = self.loaded["tasks"]
         for name, task in tasks.items():
             if getattr(task, "MULTIMODAL", False):
@@ -51,5 +51,5 @@ class Tasks(TaskManager):
         try:
             entry = self.task_index.get(name) or TaskIndex.entry_from_path(Path(name))
         except Exception as error:
-            raise InvalidInput(f"{name} is not an lm-eval task file: {error}") from None
+            raise InvalidInput(f"{name} is not an lm-eval task file: {one_line(error)}") from None
         return entry.kind if entry else None
