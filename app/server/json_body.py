@@ -72,6 +72,7 @@ class _InterruptibleDecoder(json.JSONDecoder):
     def __init__(self) -> None:
         super().__init__()
         self._values = 0
+        self._shared_ids: dict[int, int] = {}
         self._at_once = json.JSONDecoder().raw_decode
         self.parse_array = self._array
         self.parse_object = self._object
@@ -80,7 +81,9 @@ class _InterruptibleDecoder(json.JSONDecoder):
     def _array(self, place: tuple[str, int], scan: _Scan, *rest: Any) -> tuple[Any, int]:
         text, start = place
         if _TOKEN_IDS.match(text, start):
-            return self._at_once(text, start - 1)
+            ids, end = self._at_once(text, start - 1)
+            # Equal ids share one object: freeing millions of them would hold the GIL too.
+            return list(map(self._shared_ids.setdefault, ids, ids)), end
         return JSONArray(place, self._counting(scan), *rest)
 
     def _object(self, place: tuple[str, int], strict: bool, scan: _Scan, *rest: Any) -> tuple[Any, int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import orjson
 from starlette.responses import Response, StreamingResponse
 
 _CHUNK_BYTES = 2**18
+
+# Few, since each one competes with the event loop for the GIL.
+_encoders = ThreadPoolExecutor(2, thread_name_prefix="encoder")
 
 
 def json_response(value: Any) -> Response:
@@ -36,7 +40,7 @@ async def in_threads(chunks: Iterator[bytes], first: bytes = b"") -> AsyncIterat
     """Makes each chunk in a thread once the one before is sent, so a reader that stalls holds no thread."""
     if first:
         yield first
-    while chunk := await asyncio.to_thread(next, chunks, b""):
+    while chunk := await asyncio.get_running_loop().run_in_executor(_encoders, next, chunks, b""):
         yield chunk
         if len(chunk) < _CHUNK_BYTES:
             return
