@@ -14,12 +14,13 @@ from ..pipelines.context import Watcher
 class Bar(Watcher):
     def __init__(self, display: Progress, name: str) -> None:
         self._display = display
-        self._task = display.add_task(name, total=None, amount="", losses="", visible=False)
+        self._task = display.add_task(name, total=None, amount="", losses="")
         self._alerts: set[str] = set()
 
     def progress(self, done: float, total: float | None, unit: str) -> None:
         amount = decimal(int(done)) if unit == "bytes" else f"{done:,.0f} {unit}"
-        self._display.update(self._task, completed=done, total=total, amount=amount, visible=True)
+        self._display.update(self._task, completed=done, total=total, amount=amount)
+        self._display.start()  # not before, so that a refused job prints only its error
 
     def status(self, values: dict[str, Any]) -> None:
         if "total" in values.get("losses", {}):
@@ -40,5 +41,9 @@ def progress_bar(name: str, hidden: bool) -> Iterator[Bar]:
         TimeRemainingColumn(elapsed_when_finished=True),
         TextColumn("{task.fields[losses]}"),
     )
-    with Progress(*columns, console=Console(stderr=True, quiet=hidden), refresh_per_second=4) as display:
+    display = Progress(*columns, console=Console(stderr=True, quiet=hidden), refresh_per_second=4)
+    try:
         yield Bar(display, name)
+    finally:
+        if display.live.is_started:
+            display.stop()

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
@@ -24,7 +24,7 @@ from ..settings import Settings
 from . import worker
 from .admission import admit
 from .confinement import JOBS_FOLDER
-from .job import ACTIVE, Job
+from .job import ACTIVE, Job, State
 from .table import JobTable, now
 
 MAX_DEATHS = 5
@@ -87,8 +87,8 @@ class Supervisor:
             try:
                 if self._run_next(url):
                     continue
-            except (Unavailable, OSError) as error:
-                logger.error("Jobs are held up: %s", error)
+            except Exception as error:  # this thread must outlive a full disk or a locked table
+                logger.error("Jobs are held up: %r", error)
             self._wake.wait(IDLE_SECONDS)
 
     def _run_next(self, url: str) -> bool:
@@ -162,7 +162,7 @@ class Supervisor:
     def _state(self, job_id: str) -> str:
         return self.table.get(job_id).state
 
-    def _record(self, job_id: str, while_in: Any, **fields: Any) -> Job | None:
+    def _record(self, job_id: str, while_in: Collection[State], **fields: Any) -> Job | None:
         try:
             return self.table.change(job_id, while_in, **fields)
         except Unavailable:

@@ -10,6 +10,8 @@ import time
 import traceback
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 from ..errors import LasttokenError, Unavailable
 from ..pipelines.context import Context, Watcher
@@ -92,9 +94,12 @@ def main(job_id: str, url: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("lasttoken").setLevel(logging.INFO)
+    # The server is on this machine, whatever proxy leads to the Hub.
+    os.environ["no_proxy"] = f"{getproxies().get('no', '')},{urlsplit(url).hostname}".lstrip(",")
     settings = Settings(**json.loads(os.environ.pop(SETTINGS_VARIABLE)))
     with outcome_pipe:
         outcome_pipe.write(as_json(run_job(job_id, url, settings)))
+    os._exit(0)  # a failed job may leave threads behind that a normal exit would wait for
 
 
 if __name__ == "__main__":

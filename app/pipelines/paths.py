@@ -1,5 +1,6 @@
 """Where the paths in a job's settings point."""
 
+import os
 from pathlib import Path
 
 from ..errors import InvalidInput
@@ -10,7 +11,7 @@ class Paths:
     """A local user's paths: relative to the working directory, and free to go anywhere."""
 
     def place(self, path: Path) -> Path:
-        return path.expanduser().absolute()
+        return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises on "~notes.txt")
 
     def existing(self, path: Path) -> Path:
         placed = self.place(path)

@@ -87,7 +87,7 @@ def _receive(request: Request, path: Path) -> tuple[int, str]:
 
 def zip_response(paths: ConfinedPaths, outputs: list[str], file_name: str) -> StreamingResponse:
     """Each output sits at the top of the archive, under its own name."""
-    members = {}
+    members: dict[str, Path] = {}
     for output in outputs:
         if not (path := paths.place(Path(output))).exists():
             raise NotFound(f"The output {output} is no longer there")

@@ -17,25 +17,16 @@ def tally(scores: ArrayLike = (), labels: ArrayLike = ()) -> Tally:
     return np.array([np.bincount(bins, weights, BINS) for weights in (None, scores, labels)], dtype=np.float64)
 
 
-def expected_calibration_error(scores: ArrayLike, labels: ArrayLike) -> float:
-    return _calibration_error(tally(scores, labels))
-
-
-def _calibration_error(seen: Tally) -> float:
-    counts, scores, labels = seen
-    return float(np.abs(scores - labels).sum() / counts.sum())
-
-
 def alerts(total_loss: float, seen: Tally) -> list[str]:
     found = []
     if total_loss > MAX_TOTAL_LOSS:
         found.append(f"total loss {total_loss:.2f} is over {MAX_TOTAL_LOSS}")
-    counts, scores, _ = seen
+    counts, scores, labels = seen
     if counts.any():
         if (mean := scores.sum() / counts.sum()) < MIN_MEAN_SCORE:
             found.append(
                 f"scores have collapsed: their mean on balanced batches, {mean:.2f}, is under {MIN_MEAN_SCORE}"
             )
-        if (calibration := 1 - _calibration_error(seen)) < MIN_CALIBRATION:
+        if (calibration := 1 - np.abs(scores - labels).sum() / counts.sum()) < MIN_CALIBRATION:
             found.append(f"calibration score (1 - ECE) {calibration:.2f} is under {MIN_CALIBRATION}")
     return found

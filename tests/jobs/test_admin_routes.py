@@ -1,4 +1,4 @@
-"""One real server, whose data directory is a small disk of its own where the system allows that."""
+"""The admin routes of one real server, on a small disk of its own where the system allows that."""
 
 import hashlib
 import io
@@ -32,7 +32,7 @@ def admin(tiny_llama, tmp_path_factory):
         has_small_disk = False
     keys = {"LASTTOKEN_API_KEY": API_KEY, "LASTTOKEN_ADMIN_KEY": ""}
     launcher = [*ON_A_SMALL_DISK, folder] if has_small_disk else []
-    with serve("--model", tiny_llama, "--data-dir", folder, env=keys, launcher=launcher) as server:
+    with serve("--model", tiny_llama, "--no-compiled", "--data-dir", folder, env=keys, launcher=launcher) as server:
         data_dir = Path(f"/proc/{server.process.pid}/root{folder}") if has_small_disk else folder
         with AdminClient(server, (data_dir / "admin.key").read_text().strip()) as client:
             client.data_dir, client.has_small_disk = data_dir, has_small_disk

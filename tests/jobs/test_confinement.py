@@ -51,7 +51,7 @@ def context(tmp_path, monkeypatch):
         ("input_file", "admin.*", "the server's own"),
         ("input_file", "a\0", "no NUL"),
         ("input_file", "a" * 300, "200 in each name"),
-        ("output_prefix", ".", "whole folder"),
+        ("output_prefix", "{root}/data", "whole folder"),
         ("output_prefix", "../listed", "whole folder"),
         ("output_prefix", "jobs/x", "the server's own"),
         ("output_prefix", "dangling", "leads outside"),

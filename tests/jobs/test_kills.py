@@ -24,11 +24,12 @@ def test_killed_jobs_end_as_undisturbed_ones(tmp_path, tiny_llama):
     tokenizing = {"input_file": str(tmp_path / "corpus.txt"), "model_id": str(tmp_path / "tokenizer")}
     tokenizing |= {"max_length": 12, "overlap_size": 2, "chunk_size": CHUNK_SIZE}
     collecting = {"input_file": "questions.jsonl", "n": 2, "max_new_tokens": 4, "concurrency": 2, "chat": False}
+    flags = ["--model", tiny_llama, "--dtype", "float32", "--no-compiled", "--data-dir", tmp_path]
 
     with ExitStack() as cleanup:
 
         def start():
-            server = cleanup.enter_context(serve("--model", tiny_llama, "--dtype", "float32", "--data-dir", tmp_path))
+            server = cleanup.enter_context(serve(*flags))
             return cleanup.enter_context(AdminClient(server))
 
         def disturb(admin, job_id, has_done):

@@ -11,7 +11,7 @@ from lasttoken.pipelines.context import Context, Watcher
 from lasttoken.pipelines.training_status import status_callback
 from lasttoken.training import checkpoints
 from lasttoken.training.config import TrainerConfig
-from lasttoken.training.guardrails import expected_calibration_error
+from lasttoken.training.guardrails import alerts, tally
 from lasttoken.training.trainer import Trainer, rate_factor
 from tests.training.toy import Toy, rows, trainer
 
@@ -122,7 +122,10 @@ def test_alerts_reach_the_jobs_status_in_the_epoch_that_raises_them():
 
 
 def test_calibration_error_weighs_each_bin_by_its_size():
-    assert expected_calibration_error([0.25] * 4 + [1.0], [1, 0, 0, 0, 0]) == pytest.approx(0.2)
+    assert alerts(1, tally([0.25] * 4 + [1.0], [1, 0, 0, 0, 0])) == []
+    assert alerts(1, tally([0.25] * 4 + [1.0] * 2, [1, 0, 0, 0, 0, 0])) == [
+        "calibration score (1 - ECE) 0.67 is under 0.7"
+    ]
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient", "validation"])

@@ -1,9 +1,9 @@
 """What `tokenize` can be asked."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ...errors import InvalidInput
 from ...schemas import FilledText, Integer, Text
@@ -30,6 +30,13 @@ class TokenizeSettings(JobSettings):
     parse_special_tokens: bool = Field(False, description="Turn special-token text in documents into control tokens.")
     check_space: bool = Field(True, description="Refuse to start when the output is not expected to fit.")
     workers: Integer | None = Field(None, ge=1, le=1024, description="Threads. Default: one for each core.")
+
+    @field_validator("output_prefix", mode="before")
+    @classmethod
+    def _ends_in_a_name(cls, value: Any) -> Any:
+        if isinstance(value, str | Path) and str(value).rpartition("/")[2] in ("", ".", ".."):
+            raise ValueError("must end in a name, as in shards/data")
+        return value
 
     @model_validator(mode="after")
     def _windows_advance(self) -> Self:

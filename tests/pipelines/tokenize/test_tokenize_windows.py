@@ -80,6 +80,7 @@ def test_label_overlap_labels_both_windows(run, prefix, tokenizer):
     ("bad", "message"),
     [
         ({"overlap_size": 16}, r"overlap_size \(16\) must be smaller than max_length \(16\)"),
+        ({"output_prefix": "out/"}, "must end in a name"),
         ({"chunk_size": 0}, "chunk_size"),
         ({"delimiter": ""}, "delimiter"),
         ({"max_lenght": 5}, "max_lenght: unknown field"),

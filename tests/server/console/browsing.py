@@ -1,0 +1,47 @@
+"""What a person does in the console."""
+
+from tests.support.servers import ADMIN_KEY
+
+API_KEY = "api-key-for-tests"
+MARKUP = "<img src=x onerror=alert(1)>&amp;"
+
+
+def unlock(page):
+    """By keyboard alone: the focus is always in the field that is wanted."""
+    for field, key in (("#admin-key", ADMIN_KEY), ("#api-key", API_KEY)):
+        page.wait_for_selector(f"{field}:focus")
+        page.keyboard.insert_text(key)
+        page.keyboard.press("Enter")
+    field_called(page, "temperature").wait_for()
+
+
+def field_called(page, name):
+    return page.locator("section:visible").get_by_label(name, exact=True)
+
+
+def fill_in(page, **values):
+    for name, value in values.items():
+        field = field_called(page, name)
+        if field.evaluate("node => { node.closest('details')?.setAttribute('open', ''); return node.options }"):
+            field.select_option(value)
+        else:
+            field.fill(str(value))
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).press("Enter")
+
+
+def visit(page, name):
+    page.get_by_role("link", name=name, exact=True).press("Enter")
+    page.wait_for_selector(f"#{name.lower()}-view")
+
+
+def upload(page, name, text):
+    field_called(page, "Files").set_input_files({"name": name, "mimeType": "text/plain", "buffer": text.encode()})
+    press(page, "Upload")
+
+
+def fits_a_phone(page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    return page.evaluate("document.documentElement.scrollWidth") == 320
