@@ -1,6 +1,7 @@
 """What `/metrics` reports."""
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -28,6 +29,8 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self.engine_stats: Callable[[], Any] | None = None
+        self.merge: Callable[[list[Metric]], list[Metric]] = list
+        """Adds what other processes count."""
         self.requests = Counter("lasttoken_requests", "HTTP requests.", ["route", "status"], registry=registry)
         self.request_seconds = Histogram(
             "lasttoken_request_seconds",
@@ -56,5 +59,8 @@ class Metrics:
             for name, description in described.items():
                 yield family(f"lasttoken_{name}", description, value=getattr(stats, name))
 
+    def families(self) -> list[Metric]:
+        return self.merge(list(self._registry.collect()))
+
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(SimpleNamespace(collect=self.families))

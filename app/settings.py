@@ -45,6 +45,10 @@ class Settings(BaseSettings):
     data_dir: Path = Field(Path("lasttoken-data"), description="Where jobs, stores and verifiers live.")
     allowed_dirs: list[Path] = Field([], description="More folders that admin requests may name.")
 
+    replicas: int | None = Field(None, ge=1, le=4096, description="Serve this many copies of the model on Ray.")
+    ray_address: str | None = Field(None, description="HOST:PORT of a Ray cluster to join, or auto.")
+    gpus_per_replica: int | None = Field(None, ge=0, description="Default: the most that leaves room for all.")
+
     max_body_bytes: int = Field(64 * 2**20, ge=1, description="Largest request body.")
     max_nesting: int = Field(32, ge=1, description="Deepest JSON nesting.")
     max_inputs: int = Field(8192, ge=1, description="Inputs per request.")

@@ -24,12 +24,17 @@ def serve(**given: Any) -> None:
 
     Every option is also a LASTTOKEN_* variable. The keys are variables only: LASTTOKEN_API_KEY and LASTTOKEN_ADMIN_KEY.
     """
-    from ..server.lifecycle import run
-
     try:
         settings = Settings(**given)
     except ValidationError as error:
         raise InvalidInput(describe(error.errors())) from None
     except SettingsError as error:
         raise InvalidInput(f"{error}; a list is written as JSON") from None
-    run(settings)
+    if settings.replicas or settings.ray_address:
+        from .. import cluster
+
+        cluster.run(settings)
+    else:
+        from ..server import gateway, lifecycle
+
+        lifecycle.run(gateway.Gateway(settings))

@@ -32,7 +32,4 @@ def open_backend(settings: Settings, url: str | None) -> Iterator[Backend]:
         from ..service import Service
 
         with closing(Service(settings)) as service:
-            tokenizer = service.text.tokenizer
-            template = tokenizer.get_chat_template() if service.text.has_template else None
-            tokenizer_info = {**tokenizer.special_tokens_map, "chat_template": template}
-            yield Backend(service.predict, service.text.encode, service.info(), tokenizer_info)
+            yield Backend(service.predict, service.text.encode, service.info(), service.tokenizer_info())

@@ -4,11 +4,15 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
+from ..ray_connection import is_loopback, ray_cluster
 from ..settings import Settings
 
 _Shard = TypeVar("_Shard")
@@ -60,6 +64,8 @@ class Context:
         self._watcher = watcher or Watcher()
         self._model: Any = None
         self._loading = threading.Lock()
+        self._on_close = ExitStack()
+        self._is_spread = self._stay_here = False
 
     @property
     def data_dir(self) -> Path:
@@ -70,6 +76,7 @@ class Context:
         with self._loading:
             if self._model is None:
                 self._model = self._open_model()
+                self._on_close.callback(self._model.close)
         body = {**body, "priority": "bulk"}
         return self._model.predict(body) if self._url else self._model(body)
 
@@ -96,24 +103,31 @@ class Context:
     ) -> Iterator[_Done]:
         """Results in order. Only a few shards are taken ahead, so memory stays flat.
 
-        The pool holds threads, one a core by default: the work must release the GIL, as tokenizers and torch do.
+        They run as Ray tasks after `spread`, and otherwise in threads, one a core by default: the work must release
+        the GIL, as tokenizers and torch do.
         """
+        if self._is_spread:
+            from .ray_tasks import RayTasks, cluster_cores
+
+            tasks = RayTasks(function, self._stay_here)
+            yield from _in_order(tasks.submit, shards, workers or 2 * cluster_cores())
+            return
         workers = workers or usable_cores()
         pool = ThreadPoolExecutor(workers)
-        ahead: deque[Future[_Done]] = deque()
         try:
-            for future in _submit_each(pool, function, shards):
-                ahead.append(future)
-                if len(ahead) > 2 * workers:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+            yield from _in_order(lambda shard: pool.submit(function, shard).result, shards, 2 * workers + 1)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def spread(self, *, predicts: bool) -> None:
+        """Joins the Ray cluster that the settings name, if any. A model in this process keeps the work here."""
+        if self.settings.ray_address and (self._url or not predicts):
+            self._on_close.enter_context(ray_cluster(self.settings.ray_address))
+            self._is_spread = True
+            self._stay_here = predicts and is_loopback(urlsplit(self._url).hostname or "")
+
     def close(self) -> None:
-        if self._model is not None:
-            self._model.close()
+        self._on_close.close()
 
     def __enter__(self) -> Self:
         return self
@@ -121,15 +135,23 @@ class Context:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Ray task gets a way to the server, and nothing else."""
+        return partial(Context, url=self._url), (Settings.model_construct(api_key=self.settings.api_key),)
 
-def _submit_each(
-    pool: ThreadPoolExecutor, function: Callable[[_Shard], _Done], shards: Iterable[_Shard]
-) -> Iterator[Future[_Done]]:
+
+def _in_order(submit: Callable[[_Shard], Callable[[], _Done]], shards: Iterable[_Shard], most: int) -> Iterator[_Done]:
     """A failure to read the next shard waits its turn, so that the shards before it are still finished."""
-    try:
-        for shard in shards:
-            yield pool.submit(function, shard)
-    except Exception as error:
-        failed: Future[_Done] = Future()
-        failed.set_exception(error)
-        yield failed
+    ahead: deque[Callable[[], _Done]] = deque()
+    remaining = iter(shards)
+    while True:
+        try:
+            ahead.append(submit(next(remaining)))
+        except Exception as error:
+            while ahead:
+                yield ahead.popleft()()
+            if isinstance(error, StopIteration):
+                return
+            raise
+        if len(ahead) >= most:
+            yield ahead.popleft()()

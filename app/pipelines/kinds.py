@@ -35,11 +35,14 @@ class Kind:
     """It calls `context.predict`, so a local run takes `url`, or the settings of a model to load."""
     distributed: bool = False
     """Under `accelerate launch` every process runs it; otherwise only the first does."""
+    spreads: bool = False
+    """With a `ray_address`, its shards are Ray tasks."""
 
     @property
     def operator_settings(self) -> tuple[str, ...]:
         """The fields of `Settings` that a local run takes; under a server they are the server's."""
-        return ("data_dir", "trust_remote_code", *(MODEL_SETTINGS if self.predicts else ()))
+        cluster = ("ray_address",) if self.spreads else ()
+        return ("data_dir", "trust_remote_code", *(MODEL_SETTINGS if self.predicts else ()), *cluster)
 
     def parse(self, values: Any, paths: Paths) -> JobSettings:
         try:
@@ -57,6 +60,8 @@ class Kind:
             settings.check(context)
 
     def run(self, settings: JobSettings, context: Context) -> Result:
+        if self.spreads:
+            context.spread(predicts=self.predicts)
         with explaining_disk_errors():
             return import_module(f".{self.name.replace('-', '_')}.run", __package__).run(settings, context)
 
@@ -70,6 +75,8 @@ class Kind:
         operator = {name: values.pop(name) for name in self.operator_settings if name in values}
         if url and (unused := [name for name in LOADING_SETTINGS if name in operator]):
             raise InvalidInput(f"With url the server's own model is used, so {unused[0]} cannot be set")
+        if self.predicts and operator.get("ray_address") and not url:
+            raise InvalidInput("ray_address needs url: the tasks ask a server, whose replicas hold the model")
         settings = self.parse(values, Paths())
         with Context(parse(Settings, operator), url=url, resume=resume, watcher=watcher) as context:
             if is_first:
@@ -81,8 +88,8 @@ def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
-tokenize = Kind("tokenize", TokenizeSettings, "Cut a text corpus into overlapping training windows.")
-collect = Kind("collect", CollectSettings, "Store a dataset's answers, labels and states.", predicts=True)
+tokenize = Kind("tokenize", TokenizeSettings, "Cut a text corpus into overlapping training windows.", spreads=True)
+collect = Kind("collect", CollectSettings, "Store a dataset's answers, labels and states.", predicts=True, spreads=True)
 train_verifier = Kind(
     "train-verifier", TrainVerifierSettings, "Train a verifier on stored states, and report on it.", distributed=True
 )

@@ -17,7 +17,7 @@ from .request_log import RequestLog
 from .routers import embed, openai, operations, predict, tokenizer
 
 
-def create_app(gateway: Gateway, admin: Admin) -> FastAPI:
+def create_app(gateway: Gateway, admin: Admin | None) -> FastAPI:
     app = DocumentedApp(
         title="lasttoken",
         summary="A language model's answers, with the exact last-token hidden state behind them.",
@@ -34,9 +34,10 @@ def create_app(gateway: Gateway, admin: Admin) -> FastAPI:
         app.include_router(router, dependencies=keyed, responses=errors)
     app.include_router(openai.router, dependencies=keyed, responses=_errors(failures.OpenAIError))
     app.include_router(operations.open_router, responses=errors)
-    app.include_router(admin.router, responses=errors)
-    app.include_router(operations.admin_router, dependencies=[Depends(admin.require_key)], responses=errors)
-    app.include_router(console.router)
+    if admin:
+        app.include_router(admin.router, responses=errors)
+        app.include_router(operations.admin_router, dependencies=[Depends(admin.require_key)], responses=errors)
+        app.include_router(console.router)
     return app
 
 

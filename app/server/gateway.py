@@ -79,6 +79,11 @@ class Gateway:
         self._open_requests = 0
         self.metrics.open_requests.set_function(lambda: self._open_requests)
 
+    def load(self) -> "Service":
+        from ..service import Service
+
+        return Service(self.settings)
+
     def open(self, service: "Service") -> None:
         self.metrics.engine_stats = service.stats
         self._service = service

@@ -7,7 +7,6 @@ import signal
 import sys
 from contextlib import ExitStack, suppress
 
-from ..settings import Settings
 from .admin import Admin
 from .app import create_app
 from .gateway import Gateway
@@ -15,20 +14,25 @@ from .http_thread import HttpThread, listen, url_of
 
 logger = logging.getLogger(__name__)
 
+SWITCH_SECONDS = 0.001  # the event loop and the engine need the GIL often and briefly
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _LAST_WORDS_SECONDS = 2  # to tell the callers that the drain left behind
 
 
-def run(settings: Settings) -> None:
-    """Returns after SIGTERM or Ctrl-C. HTTP has a thread of its own, so that it answers while this one loads."""
+def run(gateway: Gateway, node_ip: str | None = None) -> None:
+    """Returns after SIGTERM or Ctrl-C. HTTP has a thread of its own, so that it answers while this one loads.
+
+    `node_ip` is where other machines of a cluster find this one.
+    """
+    settings = gateway.settings
     _log_to_stderr()
     listener = listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("Listening beyond loopback with no LASTTOKEN_API_KEY: anyone who reaches the port can use it")
-    gateway, admin = Gateway(settings), Admin(settings)
+    admin = Admin(settings)
     http = HttpThread(create_app(gateway, admin), listener)
-    sys.setswitchinterval(0.001)  # the event loop and the engine need the GIL often and briefly
+    sys.setswitchinterval(SWITCH_SECONDS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     # Callbacks run last first. A second signal cuts the drain short.
@@ -36,15 +40,13 @@ def run(settings: Settings) -> None:
         http.start()
         on_exit.callback(http.drain, _LAST_WORDS_SECONDS)
         logger.info("Listening on %s; loading %s", url_of(host, port), settings.model)
-        from ..service import Service
-
-        service = Service(settings)
+        service = gateway.load()
         on_exit.callback(service.close)
         on_exit.callback(http.drain, settings.drain_seconds)
         gc.freeze()  # a full collection over torch's and transformers' objects would pause every thread
         gateway.open(service)
         on_exit.callback(admin.stop)
-        admin.start(url_of(_LOOPBACK_OF.get(host, host), port))
+        admin.start(url_of((node_ip or _LOOPBACK_OF[host]) if host in _LOOPBACK_OF else host, port))
         on_exit.callback(logger.info, "Stopping; accepted requests have %g s to finish", settings.drain_seconds)
         logger.info("Ready")
         http.ended.wait()

@@ -77,6 +77,13 @@ class Service:
             "version": __version__,
         }
 
+    def tokenizer_info(self) -> dict[str, Any]:
+        tokenizer = self.text.tokenizer
+        return {
+            **{name: getattr(tokenizer, name) for name in ("eos_token", "bos_token", "pad_token")},
+            "chat_template": tokenizer.get_chat_template() if self.text.has_template else None,
+        }
+
     def stats(self) -> EngineStats:
         return self._engine.stats()
 

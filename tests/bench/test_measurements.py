@@ -19,7 +19,9 @@ def timed(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("config")
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
-    LlamaConfig(vocab_size=256, initializer_range=0.1, eos_token_id=list(range(0, 256, 3)), **shape).save_pretrained(folder)
+    LlamaConfig(vocab_size=256, initializer_range=0.1, eos_token_id=list(range(0, 256, 3)), **shape).save_pretrained(
+        folder
+    )
     plan = Plan(str(folder), random_weights=True, overrides={"batch_size": 2, "state_batch_tokens": 300})
     workloads = build_workloads(made_up_questions(), load_encoder(plan))
     small = {name: replace(w.first(3), max_new_tokens=min(w.max_new_tokens, 6)) for name, w in workloads.items()}

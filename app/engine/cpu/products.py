@@ -16,7 +16,6 @@ SET, ADD, GATE, PLAIN = range(4)
 
 _BLOCK_TILES = 16  # row tiles that stay in cache while the weights stream past
 _NEAR_BYTES = 4096  # with one tile, fetch only just ahead
-_PARTS_PER_THREAD = 4
 
 
 def storage_dtype(weights: list[Tensor]) -> torch.dtype:
@@ -49,8 +48,7 @@ def product(member: Any, outputs: Any, finish: int, left: Any, weights: Any, bia
     inputs, columns = len(weights) // len(bias), len(bias)
     tiles, panels = (rows + ROWS - 1) // ROWS, columns // PANEL
     blocks = (tiles + _BLOCK_TILES - 1) // _BLOCK_TILES
-    # With few rows the weights stream from memory, which long runs do best.
-    runs = min(panels, member[2] * (1 if tiles <= 2 else _PARTS_PER_THREAD))
+    runs = min(panels, member[2])  # the weights stream from memory, which long runs do best
     for part in claim(member, blocks * runs):
         block, run = part // runs, part % runs
         first, count = tiles * block // blocks, tiles * (block + 1) // blocks - tiles * block // blocks

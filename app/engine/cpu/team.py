@@ -44,6 +44,7 @@ def team_size() -> int:
 def launch(entry: Callable[..., None], threads: int, *arguments: Any) -> None:
     """Calls `entry(threads, board, *arguments)`, which starts the team with `prange` and `join`."""
     with _launching:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         entry(threads, np.zeros(_FIRST_MEMBER + threads * _LINE, np.int64), *arguments)
 
 

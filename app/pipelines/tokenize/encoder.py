@@ -39,7 +39,7 @@ class Tokens:
 
 class Encoder:
     def __init__(self, tokenizer: Any, settings: TokenizeSettings) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._settings = tokenizer, settings
         self._parse_special = settings.parse_special_tokens
         vocabulary = tokenizer.get_vocab()
         self.dtype = np.dtype("<u2" if max(vocabulary.values()) < 2**16 else "<u4")
@@ -54,6 +54,10 @@ class Encoder:
         self.fingerprint = hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
         is_safe = self._backend and splits_into_words(description, self._parse_special)
         self.by_word = WordEncoder(description, self._parse_special) if is_safe else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Built anew in a Ray task: a pickled tokenizer forgets how it treats special tokens."""
+        return Encoder, (self._tokenizer, self._settings)
 
     def _describe_backend(self) -> dict[str, Any]:
         """Also turns off what a tokenizer.json may have saved for training, which would cut or vary the ids."""

@@ -29,7 +29,7 @@ class TokenizeSettings(JobSettings):
     eos_token: FilledText | None = Field(None, description="Ends each document. Default: the tokenizer's.")
     parse_special_tokens: bool = Field(False, description="Turn special-token text in documents into control tokens.")
     check_space: bool = Field(True, description="Refuse to start when the output is not expected to fit.")
-    workers: Integer | None = Field(None, ge=1, le=1024, description="Threads. Default: one for each core.")
+    workers: Integer | None = Field(None, ge=1, le=1024, description="Threads, or Ray tasks. Default: all cores.")
 
     @field_validator("output_prefix", mode="before")
     @classmethod

@@ -60,10 +60,4 @@ def detokenize(body: DetokenizeRequest, service: "Service") -> dict[str, Any]:
 @router.get("/tokenizer_info")
 def tokenizer_info(request: Request) -> TokenizerInfo:
     """The special tokens and the chat template."""
-    text = gateway_of(request).require_service().text
-    return TokenizerInfo(
-        eos_token=text.tokenizer.eos_token,
-        bos_token=text.tokenizer.bos_token,
-        pad_token=text.tokenizer.pad_token,
-        chat_template=text.tokenizer.get_chat_template() if text.has_template else None,
-    )
+    return TokenizerInfo(**gateway_of(request).require_service().tokenizer_info())

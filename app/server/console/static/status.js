@@ -3,10 +3,13 @@
 import { getJson, getText } from "./api.js";
 import { byId, element, figure, poll, show, tree } from "./dom.js";
 
-/** The samples that have no labels, by name. */
+/** The samples that have no labels, by name, summed over replicas. */
 function parseMetrics(text) {
-  const samples = [...text.matchAll(/^(?:lasttoken_)?(\w+) (\S+)$/gm)];
-  return Object.fromEntries(samples.map(([, name, value]) => [name, Number(value)]));
+  const totals = {};
+  for (const [, name, value] of text.matchAll(/^lasttoken_(\w+)(?:\{replica="\d+"\})? (\S+)$/gm)) {
+    totals[name] = (totals[name] ?? 0) + Number(value);
+  }
+  return totals;
 }
 
 function gauge(name, value, note) {
@@ -15,7 +18,8 @@ function gauge(name, value, note) {
 }
 
 function gauges(now, before) {
-  const gained = (name) => now[`${name}_total`] - before[`${name}_total`];
+  // A restart sets totals back.
+  const gained = (name) => Math.max(0, now[`${name}_total`] - before[`${name}_total`]);
   const rate = (name) => (before ? figure(Math.round(gained(name) / (now.seconds - before.seconds))) : "…");
   const kvShare = now.kv_capacity_tokens ? now.kv_used_tokens / now.kv_capacity_tokens : 0;
   return [
@@ -28,19 +32,17 @@ function gauges(now, before) {
 }
 
 export function showStatus(signal) {
-  // Totals compare only within one process: a server can restart, and replicas take turns to answer.
-  const readings = new Map();
+  let before = null;
   poll(signal, async () => {
     await getJson("health", signal);
-    if (!readings.size) {
+    if (!before) {
       const { limits, ...model } = await getJson("info", signal);
       show(byId("model"), tree(model));
       show(byId("limits"), tree(limits));
     }
     const now = { ...parseMetrics(await getText("metrics", signal)), seconds: performance.now() / 1000 };
-    const before = readings.get(now.process_start_time_seconds);
-    readings.set(now.process_start_time_seconds, now);
     show(byId("gauges"), ...gauges(now, before));
+    before = now;
     return 2;
   });
 }
