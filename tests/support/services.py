@@ -1,6 +1,7 @@
 """Services on tiny models, and checks of their replies against stock transformers."""
 
 from contextlib import closing
+from itertools import pairwise
 
 from lasttoken.service import Service
 from lasttoken.settings import Settings
@@ -35,7 +36,7 @@ def script(*tokens):
                 linear.weight.mul_(0.01)
                 linear.bias.zero_()
         model.lm_head.weight.zero_()
-        for token, following in zip(tokens, tokens[1:], strict=False):
+        for token, following in pairwise(tokens):
             model.lm_head.weight[following] += model.model.embed_tokens.weight[token] * 10
 
     return edit

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from lasttoken.training.guardrails import expected_calibration_error
+from lasttoken.training.guardrails import tally
 from lasttoken.training.verifier import metrics
 from lasttoken.training.verifier.best_of_n import majority_pick, top_pick
 
@@ -15,7 +15,9 @@ def test_weights_count_as_repeated_rows(seed):
     scores, labels, weights = random.random(60).round(1), random.integers(2, size=60), random.integers(4, size=60)
     repeated = scores.repeat(weights), labels.repeat(weights)
     assert metrics.auroc_of(scores, labels)(weights) == pytest.approx(roc_auc_score(*repeated[::-1]))
-    assert metrics.calibration_error_of(scores, labels)(weights) == pytest.approx(expected_calibration_error(*repeated))
+    counts, promised, delivered = tally(*repeated)
+    error = np.abs(promised - delivered).sum() / counts.sum()
+    assert metrics.calibration_error_of(scores, labels)(weights) == pytest.approx(error)
 
 
 def test_copies_within_a_group_do_not_narrow_the_interval():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lasttoken.training.guardrails import expected_calibration_error
 from lasttoken.training.verifier.logistic import calibrated
+from lasttoken.training.verifier.metrics import calibration_error_of
 from lasttoken.training.verifier.network import VerifierNetwork
 from lasttoken.training.verifier.scorer import Head
 
@@ -54,5 +54,5 @@ def test_calibration_repairs_scores_and_keeps_their_order():
     states = (5 * truth + 4)[:, None]
     logits = calibrated(identity(), states, labels).logits(states)
     assert np.abs(logits - truth).max() < 0.4
-    assert expected_calibration_error(1 / (1 + np.exp(-logits)), labels) < 0.03
+    assert calibration_error_of(1 / (1 + np.exp(-logits)), labels)(np.ones(4000)) < 0.03
     assert calibrated(identity(), states, 1 - labels).weight > 0
