@@ -36,6 +36,8 @@ class TextCodec:
         )
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         self.encode(_MARK)  # the first call resets saved padding and truncation, which is not safe among threads
+        self.turn_end: int | None
+        self._turn_markers: tuple[str, ...]
         self.turn_end, self._turn_markers = self._read_template() if self.has_template else (self.text_end, ())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

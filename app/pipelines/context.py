@@ -124,7 +124,7 @@ class Context:
         if self.settings.ray_address and (self._url or not predicts):
             self._on_close.enter_context(ray_cluster(self.settings.ray_address))
             self._is_spread = True
-            self._stay_here = predicts and is_loopback(urlsplit(self._url).hostname or "")
+            self._stay_here = predicts and is_loopback(urlsplit(self._url or "").hostname or "")
 
     def close(self) -> None:
         self._on_close.close()

@@ -80,7 +80,7 @@ class Service:
     def tokenizer_info(self) -> dict[str, Any]:
         tokenizer = self.text.tokenizer
         return {
-            **{name: getattr(tokenizer, name) for name in ("eos_token", "bos_token", "pad_token")},
+            **{name: getattr(tokenizer, name) for name in ("eos_token", "bos_token", "pad_token", "unk_token")},
             "chat_template": tokenizer.get_chat_template() if self.text.has_template else None,
         }
 

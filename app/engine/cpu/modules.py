@@ -30,7 +30,7 @@ def _pack_linears(model: nn.Module) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
-                weight: Any = child.weight.T if type(child) is Conv1D else child.weight  # type: ignore[union-attr]
+                weight: Any = child.weight.T if type(child) is Conv1D else child.weight
                 if weight.shape[1] % LANES == 0:
                     setattr(parent, name, PackedLinear(weight, child.bias))  # type: ignore[arg-type]
                     child.to("meta")
@@ -75,7 +75,9 @@ def _compiled_store(blocks: int, key: Tensor, value: Tensor, variant: Variant) -
 class CompiledStore:
     def __init__(self, blocks: int, key: Tensor) -> None:
         self._dtype = key.dtype
-        self._store = aligned(blocks * Heads(0, *key.shape[1:], 0).block_elements, dtype=element_type(key.dtype))
+        self._store = aligned(
+            blocks * Heads(0, key.shape[1], key.shape[2], 0).block_elements, dtype=element_type(key.dtype)
+        )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, variant: Variant) -> Tensor:
         batch, threads = layout.batch, team_size()

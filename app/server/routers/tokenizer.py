@@ -42,6 +42,7 @@ class TokenizerInfo(BaseModel):
     eos_token: str | None
     bos_token: str | None
     pad_token: str | None
+    unk_token: str | None
     chat_template: str | None
 
 

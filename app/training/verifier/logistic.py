@@ -67,5 +67,5 @@ def calibrated(head: Head, states: Array, labels: Array) -> Head:
         head,
         weight=head.weight * factor,
         output_weight=head.output_weight * factor,
-        bias=(head.bias - float(centre)) * factor + float(offset),
+        bias=((head.bias - float(centre)) * factor + float(offset)).astype(np.float32),
     )

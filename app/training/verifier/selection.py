@@ -47,7 +47,7 @@ def select(
     prepare: Callable[[Trainer], object] = lambda trainer: None,
 ) -> Selection:
     """A logistic regression on each layer finds the best, and the loop trains each head on from there."""
-    by_layer = []
+    by_layer: list[Candidate] = []
     for layer in data.layers:
         on_layer(len(by_layer))
         train, validation = data.states(layer, data.train), data.states(layer, data.validation)
