@@ -30,7 +30,11 @@ def server(browser, tmp_path_factory):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens([f"{MARKUP}{number}" for number in range(30)])
     shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "max_position_embeddings": 16384}
-    model = save_tiny(tmp_path_factory.mktemp("model"), "llama", tokenizer, **shape)
+
+    def never_end_when_greedy(model):
+        model.lm_head.weight[tokenizer.eos_token_id] = 0
+
+    model = save_tiny(tmp_path_factory.mktemp("model"), "llama", tokenizer, never_end_when_greedy, **shape)
     env = {"LASTTOKEN_API_KEY": API_KEY, "LASTTOKEN_COMPILED": "false"}
     with serve("--model", model, "--dtype", "float32", env=env) as server:
         yield server
