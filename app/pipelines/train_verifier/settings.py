@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, field_validator
 
-from ...schemas import Number
+from ...schemas import Integer, Number
 from ...storage.states import StateStore, common_layers
 from ...training.config import TrainingSettings
 from ...training.verifier.scorer import WEIGHTS, check_name
@@ -16,6 +16,8 @@ class TrainVerifierSettings(TrainingSettings, JobSettings):
     name: Annotated[str, AfterValidator(check_name)] = Field(description="What requests will call the verifier.")
     val_split: Number = Field(0.15, gt=0, le=0.4, description="The share of groups that choices are made on.")
     test_split: Number = Field(0.15, gt=0, le=0.4, description="The share of groups that the report is about.")
+    batch_size: Integer = Field(64, ge=1, description="Examples per step and process.")
+    learning_rate: Number = Field(3e-3, gt=0, description="AdamW's peak rate.")
 
     @field_validator("store", mode="before")
     @classmethod

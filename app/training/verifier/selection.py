@@ -17,7 +17,7 @@ from .network import VerifierNetwork
 from .scorer import Head, Verifier
 
 UNITS = {"linear": 0, "mlp": 64}
-DROPOUT = 0.3
+DROPOUT = 0.1
 _CURVE_POINTS = 100
 
 
