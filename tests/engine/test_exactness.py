@@ -155,3 +155,16 @@ def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_pat
     ours = np.mean([difference(state, right) for state, right in zip(reply["hidden"], expected, strict=True)])
     theirs = np.mean([difference(rough.states(t)[-1][-1], right) for t, right in zip(texts, expected, strict=True)])
     assert ours <= 1.5 * theirs
+
+
+@pytest.mark.skipif(not cpu_has("avx2"), reason="the compiled kernels need AVX2")
+@pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+def test_the_number_of_threads_changes_no_bit(name, tmp_path, monkeypatch):
+    path, replies = save_tiny(tmp_path, name), []
+    for threads in (1, 3):
+        for module in ("lean", "modules"):
+            monkeypatch.setattr(f"lasttoken.engine.cpu.{module}.team_size", lambda threads=threads: threads)
+        with service_on(path) as service:
+            assert service.info()["kernels"] != "torch"
+            replies.append(ask(service, prompts(12, seed=0, longest=90), max_new_tokens=8))
+    assert replies[0]["hidden"] == replies[1]["hidden"]
