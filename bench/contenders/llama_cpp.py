@@ -61,7 +61,8 @@ class LlamaCpp(Contender):
         command += [str(part) for option in options.items() for part in option]
         self.server = self._running.enter_context(run_server(command))
         self.startup_seconds = self.server.startup_seconds
-        self.precision = f"{self.server.http.get('/props').json()['model_ftype']} weights"
+        weights = self.server.http.get("/props").json()["model_ftype"]
+        self.precision = f"{weights.removeprefix('(guessed) ')} weights"
 
     def clear_prefix_cache(self, workload: Workload) -> None:
         for slot in range(self.settings["slots"]):
