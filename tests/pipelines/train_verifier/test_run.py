@@ -19,7 +19,8 @@ from lasttoken.training.verifier.scorer import Verifier
 from lasttoken.training.verifier.selection import select
 from tests.support.stores import planted, sample, write_store
 
-QUICK = {"name": "demo", "num_epochs": 2, "save_every_n_steps": 20}
+TRAINING = {"num_epochs": 2, "batch_size": 16, "learning_rate": 1e-3}
+QUICK = {"name": "demo", **TRAINING, "save_every_n_steps": 20}
 
 
 class Statuses(Watcher):
@@ -94,7 +95,7 @@ def test_no_choice_depends_on_the_test_split(store, folder, tmp_path):
         samples[row].label = 1 - samples[row].label
         states[2][row] *= 3
     flipped = dataset(write_store(tmp_path, samples, states, prompt))
-    assert select(flipped, TrainerConfig(num_epochs=2)).verifier.to_bytes() == files(folder)["verifier.safetensors"]
+    assert select(flipped, TrainerConfig(**TRAINING)).verifier.to_bytes() == files(folder)["verifier.safetensors"]
 
 
 def test_a_baseline_that_wins_is_named_and_plain_regression_keeps_a_tie(tmp_path):
@@ -127,7 +128,7 @@ def test_a_failed_run_leaves_the_served_verifier(store, folder):
     with pytest.raises(Conflict, match="overwrite"):
         train_verifier(**settings)
     with pytest.raises(NonFiniteOutput):
-        train_verifier(**settings, overwrite=True, resume=True, learning_rate=1e30)
+        train_verifier(**settings | {"learning_rate": 1e30}, overwrite=True, resume=True)
     assert files(folder) == before
 
 

@@ -176,7 +176,7 @@ def test_a_job_fails_on_an_upload_and_resumes_once_that_is_mended(page, admin, s
 def test_a_training_job_is_cancelled_and_resumed_and_shows_its_losses_and_report(page, admin, server):
     write_store(server.folder / "data/store", *planted(groups=100))
     visit(page, "Jobs")
-    fill_in(page, Kind="train-verifier", store="store", name="demo", num_epochs=8)
+    fill_in(page, Kind="train-verifier", store="store", name="demo", num_epochs=8, batch_size=16)
     for button in ("Start", "Cancel"):
         press(page, button)
     expect(page.locator("#job-state")).to_have_text("cancelled")
