@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import sys
+import threading
 from contextlib import ExitStack, suppress
 
 from .admin import Admin
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 SWITCH_SECONDS = 0.001  # the event loop and the engine need the GIL often and briefly
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_WAKE_SECONDS = 0.1  # a signal that reaches another thread does not end this one's wait
 _LAST_WORDS_SECONDS = 2  # to tell the callers that the drain left behind
 
 
@@ -44,12 +46,28 @@ def run(gateway: Gateway, node_ip: str | None = None) -> None:
         on_exit.callback(service.close)
         on_exit.callback(http.drain, settings.drain_seconds)
         gc.freeze()  # a full collection over torch's and transformers' objects would pause every thread
+        stop_asked = _note_next_signal()
         gateway.open(service)
         on_exit.callback(admin.stop)
         admin.start(url_of((node_ip or _LOOPBACK_OF[host]) if host in _LOOPBACK_OF else host, port))
         on_exit.callback(logger.info, "Stopping; accepted requests have %g s to finish", settings.drain_seconds)
         logger.info("Ready")
-        http.ended.wait()
+        while not (stop_asked.is_set() or http.ended.wait(_WAKE_SECONDS)):
+            pass
+
+
+def _note_next_signal() -> threading.Event:
+    """An exception raised by a handler is lost if it lands in a finalizer, so only a second signal raises."""
+    noted, numbers = threading.Event(), (signal.SIGTERM, signal.SIGINT)
+
+    def note(*_: object) -> None:
+        noted.set()
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
+
+    for number in numbers:
+        signal.signal(number, note)
+    return noted
 
 
 def _log_to_stderr() -> None:

@@ -1,8 +1,11 @@
 import json
+import os
+import signal
 import socket
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 
 from tests.server.serving import wait_until
 from tests.support.servers import serve
@@ -51,4 +54,12 @@ def test_health_is_503_during_the_load_and_a_request_that_outlasts_the_drain_is_
         with httpx.stream("POST", f"{server.url}/predict", json=repeating(30000), timeout=120) as response:
             server.process.terminate()
             assert last_event(response.iter_lines())["error_type"] == "unavailable"
+        assert server.process.wait(60) == 0
+
+
+def test_sigterm_is_heard_when_it_reaches_another_thread(scripted_model):
+    with serve("--model", scripted_model, "--no-compiled") as server:
+        wait_until(lambda: "Ready" in server.log())
+        threads = {thread.id for thread in psutil.Process(server.process.pid).threads()} - {server.process.pid}
+        os.kill(min(threads), signal.SIGTERM)  # Linux prefers the thread that is named
         assert server.process.wait(60) == 0
