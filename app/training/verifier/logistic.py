@@ -11,6 +11,7 @@ from scipy.special import expit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from .metrics import Array, auroc
 from .scorer import Head
@@ -24,7 +25,8 @@ def fit_path(features: Any, labels: Array, cs: Sequence[float]) -> Iterator[Logi
     """One model, refitted for each inverse penalty from where the last fit ended."""
     model = LogisticRegression(max_iter=1000, warm_start=True)
     for c in cs:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # numpy and scipy each bring a BLAS, and their threads fight over the cores: one is three times as fast.
+        with threadpool_limits(1, "blas"), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             model.set_params(C=c).fit(features, labels)
         yield model
 
