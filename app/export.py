@@ -37,6 +37,7 @@ _NOT_FOR_THE_HANDLER = {
     "rich",
     "scikit-learn",
     "scipy",
+    "threadpoolctl",
     "typer",
     "uvicorn",
 }
