@@ -18,7 +18,7 @@ _HOMES = {
     "TensorRows": ".training.data",
     "Trainer": ".training.trainer",
     "TrainerConfig": ".training.config",
-    "Verifier": ".training.verifier.scorer",
+    "Verifier": ".verifiers.verifier",
     "collect": ".pipelines.kinds",
     "create_dataloaders": ".training.inverter.dataset",
     "embed_books": ".pipelines.kinds",

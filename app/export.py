@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .errors import Conflict, InvalidInput
 from .storage.files import atomic_write
-from .training.verifier.scorer import WEIGHTS
+from .verifiers.verifier import WEIGHTS
 
 _PACKAGE = Path(__file__).parent
 _COPY = Path("lasttoken")

@@ -12,7 +12,7 @@ import numpy as np
 
 from lasttoken.storage.state_writer import StoreWriter
 from lasttoken.storage.states import Origin, Sample
-from lasttoken.training.verifier.scorer import WEIGHTS, Head, Verifier, Verifiers
+from lasttoken.verifiers.verifier import WEIGHTS, Head, Verifier, Verifiers
 
 from .machine import describe_machine
 from .memory import PeakRss

@@ -24,7 +24,7 @@ def register(app: typer.Typer) -> None:
     ) -> None:
         """Write handler.py, requirements.txt and the package, for a Hugging Face Inference Endpoint."""
         from ..export import export_endpoint
-        from ..training.verifier.scorer import Verifiers
+        from ..verifiers.verifier import Verifiers
 
         trained = Verifiers(parse(Settings, values).data_dir / "verifiers")
         for name in verifier or []:

@@ -3,8 +3,8 @@
 from concurrent.futures import Future
 from typing import Any
 
-from ..engine.core import Engine, Submission
-from ..engine.sequence import Score
+from ..engine.local.core import Engine, Submission
+from ..engine.local.sequence import TokenLogprob
 from .planning import Plan, PlannedRow
 from .reply import build_reply, verifier_warning
 from .results import Delta, Row, Token
@@ -119,10 +119,10 @@ class Call:
         score = None if first is None or position < first else sequence.scores[position - first]
         return self._described(sequence.tokens[position], score)
 
-    def _described(self, token: int, score: Score | None) -> Token:
+    def _described(self, token: int, score: TokenLogprob | None) -> Token:
         codec = self._plan.codec
         text, special = codec.decode_known([token]), token in codec.special_tokens
         if score is None:
             return Token(token, text, special)
-        top = tuple(self._described(other, Score(logprob)) for other, logprob in score.top)
+        top = tuple(self._described(other, TokenLogprob(logprob)) for other, logprob in score.top)
         return Token(token, text, special, score.logprob, top)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from ..engine.build import EngineFacts
-from ..engine.sequence import BEFORE_NORM, Sampling, Sequence, Wanted
+from ..engine.local.build import EngineFacts
+from ..engine.local.sequence import BEFORE_NORM, Sampling, Sequence, Wanted
 from ..errors import ContextExceeded, InvalidInput
-from ..model.answer import AnswerText
+from ..model.detokenizer import Detokenizer
 from ..model.text import TextCodec
 from ..schemas import Position, PredictRequest, input_seeds
-from ..training.verifier.scorer import Verifier
+from ..verifiers.verifier import Verifier
 from .prompts import encode_answer, encode_input, is_chat
 from .results import Extras
 
@@ -107,7 +107,7 @@ class Plan:
         )
         rows = []
         for sample in range(parameters.n):
-            answer = AnswerText(self.codec.decode_known, prompt, parameters.stop)
+            answer = Detokenizer(self.codec.decode_known, prompt, parameters.stop)
             sequence = Sequence(
                 list(prompt), sampling, wanted, (sample, self._seeds[index]) if self._seeds else None, answer
             )

@@ -7,15 +7,15 @@ from typing import Any
 from transformers.utils import logging as transformers_logging
 
 from .. import __version__
-from ..engine.build import EngineOptions, build_engine
-from ..engine.core import EngineStats, Submission
+from ..engine.local.build import EngineOptions, build_engine
+from ..engine.local.core import EngineStats, Submission
 from ..errors import InvalidInput, LasttokenError, LoadFailed, Overloaded, one_line
 from ..model.identity import fingerprint
 from ..model.loading import Checkpoint, ModelSource
 from ..model.text import TextCodec, load_tokenizer
 from ..schemas import PredictRequest, parse
 from ..settings import Settings
-from ..training.verifier.scorer import Verifier, Verifiers
+from ..verifiers.verifier import Verifier, Verifiers
 from .call import Call
 from .limits import check_limits
 from .planning import Plan

@@ -3,9 +3,9 @@
 from contextlib import ExitStack
 
 from lasttoken import __version__
-from lasttoken.engine.build import EngineOptions, build_engine
-from lasttoken.engine.core import Submission
-from lasttoken.engine.sequence import Sampling, Sequence, Wanted
+from lasttoken.engine.local.build import EngineOptions, build_engine
+from lasttoken.engine.local.core import Submission
+from lasttoken.engine.local.sequence import Sampling, Sequence, Wanted
 from lasttoken.model.hardware import fastest_cpu_dtype
 
 from ..models import DEVICE, end_token_ids, load_model

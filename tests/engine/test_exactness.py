@@ -162,8 +162,8 @@ def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_pat
 def test_the_number_of_threads_changes_no_bit(name, tmp_path, monkeypatch):
     path, replies = save_tiny(tmp_path, name), []
     for threads in (1, 3):
-        for module in ("lean", "modules"):
-            monkeypatch.setattr(f"lasttoken.engine.cpu.{module}.team_size", lambda threads=threads: threads)
+        for module in ("runners.lean", "kernels.cpu.modules"):
+            monkeypatch.setattr(f"lasttoken.engine.local.{module}.team_size", lambda threads=threads: threads)
         with service_on(path) as service:
             assert service.info()["kernels"] != "torch"
             replies.append(ask(service, prompts(12, seed=0, longest=90), max_new_tokens=8))

@@ -5,10 +5,10 @@ import threading
 import pytest
 import torch
 
-from lasttoken.engine.runners.attention import TorchStore
-from lasttoken.engine.runners.packed import PackedRunner
-from lasttoken.engine.runners.stock import StockRunner
-from lasttoken.engine.scheduler import PackedScheduler
+from lasttoken.engine.local.kernels.torch.attention import TorchStore
+from lasttoken.engine.local.runners.packed import PackedRunner
+from lasttoken.engine.local.runners.stock import StockRunner
+from lasttoken.engine.local.scheduling.packed import PackedScheduler
 from lasttoken.errors import Cancelled, LoadFailed, NonFiniteOutput, Overloaded, StepFailed, Unavailable
 from lasttoken.schemas import Parameters, PredictRequest
 from tests.support.models import save_tiny

@@ -10,8 +10,8 @@ from lasttoken.model.hardware import cpu_has
 
 PROGRAM = """
 import torch
-from lasttoken.engine.cpu.modules import PackedLinear
-from lasttoken.engine.cpu.tiles import ROWS
+from lasttoken.engine.local.kernels.cpu.modules import PackedLinear
+from lasttoken.engine.local.kernels.cpu.tiles import ROWS
 assert ROWS == 6
 torch.manual_seed(0)
 weight, bias = torch.randn(70, 48).bfloat16(), torch.randn(70)

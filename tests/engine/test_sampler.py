@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from lasttoken.engine.sampler import choose
-from lasttoken.engine.sequence import Sampling, Sequence
+from lasttoken.engine.local.sampler import choose
+from lasttoken.engine.local.sequence import Sampling, Sequence
 
 
 def draws(logits, count, **sampling):

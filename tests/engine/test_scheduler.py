@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from lasttoken.engine.blocks import BLOCK_TOKENS
-from lasttoken.engine.cohorts import CohortScheduler
-from lasttoken.engine.scheduler import PackedScheduler
-from lasttoken.engine.sequence import Sampling, Sequence, Wanted
+from lasttoken.engine.local.scheduling.blocks import BLOCK_TOKENS
+from lasttoken.engine.local.scheduling.cohorts import CohortScheduler
+from lasttoken.engine.local.scheduling.packed import PackedScheduler
+from lasttoken.engine.local.sequence import Sampling, Sequence, Wanted
 
 
 def sequence(tokens, new_tokens=0, **wanted):
@@ -17,7 +17,7 @@ def sequence(tokens, new_tokens=0, **wanted):
 def advance(scheduler, step):
     for chunk in step.chunks:
         row = chunk.sequence
-        row.computed = chunk.end
+        row.num_computed_tokens = chunk.end
         for position in chunk.state_positions:
             row.keep_state(position, {})
         for position in chunk.logit_positions:
@@ -75,14 +75,14 @@ def test_every_sequence_ends_and_no_memory_leaks(seed):
         if event < 0.2:
             request = random_request(draw, stems, capacity)
             kept[scheduler.add(request, bulk=draw.random() < 0.3)] = request
-        elif event < 0.25 and scheduler.lanes:
-            scheduler.cancel(lane := draw.choice(scheduler.lanes))
-            del kept[lane]
+        elif event < 0.25 and scheduler.groups:
+            scheduler.cancel(group := draw.choice(scheduler.groups))
+            del kept[group]
         elif event < 0.35 and scheduler.running:
             scheduler.preempt(draw.choice(list(scheduler.running)))
-        elif event < 0.38 and scheduler.lanes:
+        elif event < 0.38 and scheduler.groups:
             scheduler.take_back(scheduler.schedule())
-        elif scheduler.lanes:
+        elif scheduler.groups:
             step = scheduler.schedule()
             assert step.chunks
             assert len(scheduler.running) <= rows
@@ -94,7 +94,7 @@ def test_every_sequence_ends_and_no_memory_leaks(seed):
         elif turn >= 60:
             break
 
-    assert (scheduler.lanes, scheduler.running, scheduler.used_tokens) == ([], {}, 0)
+    assert (scheduler.groups, scheduler.running, scheduler.used_tokens) == ([], {}, 0)
     for row in (row for request in kept.values() for row in request):
         assert row.ended
         assert len(row.tokens) == row.prompt_length + row.sampling.max_new_tokens

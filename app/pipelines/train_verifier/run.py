@@ -8,8 +8,8 @@ from ...training.trainer import Trainer
 from ...training.verifier.dataset import LabelledStates
 from ...training.verifier.page import render
 from ...training.verifier.report import evaluate, summary
-from ...training.verifier.scorer import WEIGHTS
 from ...training.verifier.selection import select
+from ...verifiers.verifier import WEIGHTS
 from ..context import Context, Result, process_rank
 from ..training_status import status_callback
 from .settings import TrainVerifierSettings

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, field_validator
 from ...schemas import Integer, Number
 from ...storage.states import StateStore, common_layers
 from ...training.config import TrainingSettings
-from ...training.verifier.scorer import WEIGHTS, check_name
+from ...verifiers.verifier import WEIGHTS, check_name
 from ..context import Context
 from ..job_settings import InputPath, JobSettings
 

@@ -13,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
+from ...verifiers.verifier import Head
 from .metrics import Array, auroc
-from .scorer import Head
 
 PLAIN_C = 1.0
 _STATE_CS = (1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 1.0)

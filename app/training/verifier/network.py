@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...verifiers.verifier import Head
 from ..data import Batch
-from .scorer import Head
 
 SUB_SCORES = 4
 MARGIN = 1.0  # in logits

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...verifiers.verifier import Head, Verifier
 from ..config import TrainerConfig
 from ..data import TensorRows
 from ..trainer import Trainer
@@ -14,7 +15,6 @@ from .dataset import LabelledStates, Split
 from .logistic import PLAIN_C, calibrated, logistic_heads, tuned_head
 from .metrics import auroc
 from .network import VerifierNetwork
-from .scorer import Head, Verifier
 
 UNITS = {"linear": 0, "mlp": 64}
 DROPOUT = 0.1

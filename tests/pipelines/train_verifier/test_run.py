@@ -15,8 +15,8 @@ from lasttoken.storage.state_writer import StoreWriter
 from lasttoken.storage.states import StateStore
 from lasttoken.training.config import TrainerConfig
 from lasttoken.training.verifier.dataset import LabelledStates
-from lasttoken.training.verifier.scorer import Verifier
 from lasttoken.training.verifier.selection import select
+from lasttoken.verifiers.verifier import Verifier
 from tests.support.stores import planted, sample, write_store
 
 TRAINING = {"num_epochs": 2, "batch_size": 16, "learning_rate": 1e-3}

@@ -7,7 +7,7 @@ import torch
 from lasttoken.training.verifier.logistic import calibrated
 from lasttoken.training.verifier.metrics import calibration_error_of
 from lasttoken.training.verifier.network import VerifierNetwork
-from lasttoken.training.verifier.scorer import Head
+from lasttoken.verifiers.verifier import Head
 
 
 def identity():

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..blocks import BLOCK_TOKENS
-from .batch import Indices, PackedBatch
+from ...scheduling.blocks import BLOCK_TOKENS
+from ..batch import Indices, PackedBatch
 
 _GATHERED_TOKENS = 2**16  # bounds the copy of keys and values that one group makes
 
 
 @dataclass(frozen=True)
-class Variant:
+class AttentionSpec:
     """How one layer's attention differs from the plain kind."""
 
     scale: float
@@ -80,7 +80,7 @@ class TorchStore:
         self._keys = key.new_empty(blocks * BLOCK_TOKENS, *key.shape[1:])
         self._values = value.new_empty(blocks * BLOCK_TOKENS, *value.shape[1:])
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, variant: Variant) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, variant: AttentionSpec) -> Tensor:
         """Stores this step's keys and values, then attends. Every tensor is [tokens, heads, head width]."""
         slots, groups = layout.on(query.device, variant.window)
         self._keys[slots], self._values[slots] = key, value
@@ -92,7 +92,7 @@ class TorchStore:
         return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, variant: Variant) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, variant: AttentionSpec) -> Tensor:
     chunks, heads, queries, _ = query.shape
     sharing = heads // key.shape[1]
     plain = variant.softcap is None and variant.sinks is None

@@ -90,7 +90,7 @@ def store(_: Any, address: Any, value: Any) -> Any:
 
 @intrinsic
 def scatter(_: Any, address: Any, pair_stride: Any, odd_stride: Any, value: Any) -> Any:
-    """Lane i goes to element (i // 2) * pair_stride + (i % 2) * odd_stride."""
+    """SequenceGroup i goes to element (i // 2) * pair_stride + (i % 2) * odd_stride."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         elements = _rounded(builder, values[3], address.dtype)

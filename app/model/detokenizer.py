@@ -7,7 +7,7 @@ _BROKEN = "\ufffd"
 _CHARACTER_BYTES = 4
 
 
-class AnswerText:
+class Detokenizer:
     """Finds stop strings, and holds back text that may yet turn out to be one, or part of a character.
 
     A token's text depends on its neighbours, so each is decoded behind the tokens before it.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numba import prange
 
-from .attention import Heads, attend, keep
+from .attention import Heads, attend, store_kv
 from .products import ADD, GATE, PLAIN, SET, product
 from .rows import copy_row, normalise, normalise_row
 from .simd import LANES, at, kernel, load, pointer, store
@@ -90,7 +90,7 @@ def _work(member: Any, thread: int, heads: Heads, epsilon: float, w: Weights, st
         for row in claim_rows(member, len(rows)):
             qkv_row = row_of(qkv, qkv_width, row)
             _rotate(qkv_row, heads, w.head_norms[layer], epsilon, pointer(step.cos[row]), pointer(step.sin[row]))
-            keep(layer_store, heads, qkv_row, step.slots, row)
+            store_kv(layer_store, heads, qkv_row, step.slots, row)
 
         if layer == depth - 1:
             rows, runs, source, residual = step.used_rows, step.used_runs, residual, pointer(memory.used_residual)

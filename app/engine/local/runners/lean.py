@@ -7,17 +7,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ...model.hardware import has_matrix_unit
-from ..blocks import BLOCK_TOKENS
-from ..runners.base import StepOutput
-from ..runners.batch import PackedBatch
-from ..runners.forward import Forward
+from ....model.hardware import has_matrix_unit
+from ..kernels.batch import PackedBatch
+from ..kernels.cpu.attention import NO_WINDOW, Heads, query_runs, scratch
+from ..kernels.cpu.lean_step import Inputs, Memory, Weights, lean_step
+from ..kernels.cpu.products import interleave, pack, storage_dtype
+from ..kernels.cpu.team import launch, team_size
+from ..kernels.cpu.tiles import PANEL, ROWS, aligned, element_type, elements, round_up
+from ..scheduling.blocks import BLOCK_TOKENS
 from ..sequence import Step
-from .attention import NO_WINDOW, Heads, query_runs, scratch
-from .lean_step import Inputs, Memory, Weights, lean_step
-from .products import interleave, pack, storage_dtype
-from .team import launch, team_size
-from .tiles import PANEL, ROWS, aligned, element_type, elements, round_up
+from .base import StepOutput
+from .forward import Forward
 
 _FAMILIES = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 

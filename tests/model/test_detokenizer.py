@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from lasttoken.model.answer import AnswerText
+from lasttoken.model.detokenizer import Detokenizer
 from tests.support.models import byte_tokenizer
 
 
@@ -14,7 +14,7 @@ def test_released_text_is_never_taken_back_and_ends_as_the_plain_decode(seed):
     tokens = tokens[: draw.randint(1, len(tokens))]
     del tokens[draw.randrange(2 * len(tokens)) :: 100]  # now and then, a broken character
     stops = ["".join(draw.choices("ab日🙂", k=draw.randint(2, 3))) for _ in range(draw.randint(0, 2))]
-    answer, shown, count = AnswerText(tokenizer.decode, [0], stops), [], 0
+    answer, shown, count = Detokenizer(tokenizer.decode, [0], stops), [], 0
     for token in tokens:
         count += 1
         stopped = answer.push(token)
@@ -34,7 +34,7 @@ def test_a_sentencepiece_continuation_keeps_its_space_and_its_bytes():
     tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    answer = AnswerText(tokenizer.decode, [0, 2, 3])
+    answer = Detokenizer(tokenizer.decode, [0, 2, 3])
     for token in (2, 3, 1, 2, 3, 2, 3):
         answer.push(token)
     assert answer.text == "é catéé"

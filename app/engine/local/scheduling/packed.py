@@ -2,9 +2,9 @@
 
 from itertools import count
 
+from ..sequence import Chunk, Sequence, Step
 from .blocks import BLOCK_TOKENS, BlockPool, block_key, blocks_for
-from .queues import Lane, Scheduler
-from .sequence import Chunk, Sequence, Step
+from .scheduler import Scheduler, SequenceGroup
 
 # Beside live work, bulk work gets this fraction of a step: enough to move, too little to slow the live rows much.
 _BULK_FRACTION = 32
@@ -33,13 +33,15 @@ class PackedScheduler(Scheduler):
 
     def _admit(self) -> None:
         """Stops at the first sequence that does not fit, so that short ones cannot pass a long one for ever."""
-        while lane := min((lane for lane in self.lanes if lane.waiting), key=lambda lane: lane.share, default=None):
-            if len(self.running) < self.max_rows and self._reserve(lane.waiting[0]):
-                lane.waiting[0].ticket = next(self._clock)
-                self._start(lane.waiting[0], lane)
+        while group := min(
+            (group for group in self.groups if group.waiting), key=lambda group: group.share, default=None
+        ):
+            if len(self.running) < self.max_rows and self._reserve(group.waiting[0]):
+                group.waiting[0].ticket = next(self._clock)
+                self._start(group.waiting[0], group)
                 continue
-            richest = max((other for other in self.lanes if other.running), key=lambda other: other.share)
-            if richest.share <= (lane.bulk, len(lane.running) + 1):
+            richest = max((other for other in self.groups if other.running), key=lambda other: other.share)
+            if richest.share <= (group.bulk, len(group.running) + 1):
                 return
             self.preempt(richest.running[-1])
 
@@ -64,25 +66,25 @@ class PackedScheduler(Scheduler):
 
     def _fill(self, chunks: list[Chunk], budget: int, bulk: bool) -> int:
         """Decoding rows go first; then the requests take turns at prefill. Returns what is left of the budget."""
-        prefilling: dict[Lane, list[Sequence]] = {}
-        for sequence, lane in self.running.items():
-            if lane.bulk != bulk:
+        prefilling: dict[SequenceGroup, list[Sequence]] = {}
+        for sequence, group in self.running.items():
+            if group.bulk != bulk:
                 continue
-            if len(sequence.tokens) - sequence.computed > 1:
-                prefilling.setdefault(lane, []).append(sequence)
+            if len(sequence.tokens) - sequence.num_computed_tokens > 1:
+                prefilling.setdefault(group, []).append(sequence)
             elif budget:
                 budget -= self._take(chunks, sequence, 1)
-        for lane in sorted(prefilling, key=lambda lane: lane.last_prefill):
-            for sequence in prefilling[lane]:
+        for group in sorted(prefilling, key=lambda group: group.last_prefill):
+            for sequence in prefilling[group]:
                 if not budget:
                     return 0
                 self.cached_tokens += self._reuse_prefix(sequence)
                 budget -= self._take(chunks, sequence, budget)
-                lane.last_prefill = next(self._clock)
+                group.last_prefill = next(self._clock)
         return budget
 
     def _take(self, chunks: list[Chunk], sequence: Sequence, budget: int) -> int:
-        start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
+        start, end = sequence.num_computed_tokens, min(len(sequence.tokens), sequence.num_computed_tokens + budget)
         chunks.append(Chunk(sequence, start, end))
         # Published before it is computed: a layer writes the whole step's keys before it reads any,
         # so later chunks of this same step can share the block.
@@ -92,7 +94,7 @@ class PackedScheduler(Scheduler):
 
     def _reuse_prefix(self, sequence: Sequence) -> int:
         """Swap the blocks ahead for ones already computed. Returns the tokens saved."""
-        before = sequence.computed
+        before = sequence.num_computed_tokens
         for index in range(before // BLOCK_TOKENS, sequence.first_needed() // BLOCK_TOKENS):
             block = self.pool.share(block_key(sequence, index))
             if block is None:
@@ -100,10 +102,10 @@ class PackedScheduler(Scheduler):
             if index < len(sequence.blocks):
                 self.pool.release(sequence.blocks[index])
             sequence.blocks[index : index + 1] = [block]
-            sequence.computed = (index + 1) * BLOCK_TOKENS
-        return sequence.computed - before
+            sequence.num_computed_tokens = (index + 1) * BLOCK_TOKENS
+        return sequence.num_computed_tokens - before
 
-    def _stop(self, sequence: Sequence) -> Lane:
+    def _stop(self, sequence: Sequence) -> SequenceGroup:
         self._release(sequence)
         return super()._stop(sequence)
 
@@ -111,4 +113,4 @@ class PackedScheduler(Scheduler):
         # Last block first, so that a prefix is evicted from its end.
         while sequence.blocks:
             self.pool.release(sequence.blocks.pop())
-        sequence.computed = 0
+        sequence.num_computed_tokens = 0

@@ -8,11 +8,11 @@ from numba import prange
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ...model.hardware import has_matrix_unit
-from ..runners.attention import Layout, TorchStore, Variant
-from ..runners.forward import Forward
-from ..runners.packed import PackedRunner, Store
-from .attention import NO_WINDOW, Heads, attend, keep, query_runs, scratch
+from .....model.hardware import has_matrix_unit
+from ...runners.forward import Forward
+from ...runners.packed import PackedRunner, Store
+from ..torch.attention import AttentionSpec, Layout, TorchStore
+from .attention import NO_WINDOW, Heads, attend, query_runs, scratch, store_kv
 from .products import PLAIN, pack, product, storage_dtype
 from .rows import copy_row, tile_rows
 from .simd import LANES, kernel, pointer
@@ -67,7 +67,7 @@ def _linear(threads: int, board: Any, out: Any, rows: Any, tiled: Any, weights: 
         product(member, outputs, PLAIN, pointer(tiled), weights, bias, len(rows), pointer(sums[thread]))
 
 
-def _compiled_store(blocks: int, key: Tensor, value: Tensor, variant: Variant) -> Store:
+def _compiled_store(blocks: int, key: Tensor, value: Tensor, variant: AttentionSpec) -> Store:
     plain = variant.softcap is None and variant.sinks is None and key.shape == value.shape
     return CompiledStore(blocks, key) if plain and key.shape[2] % PANEL == 0 else TorchStore(blocks, key, value)
 
@@ -79,7 +79,7 @@ class CompiledStore:
             blocks * Heads(0, key.shape[1], key.shape[2], 0).block_elements, dtype=element_type(key.dtype)
         )
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, variant: Variant) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, variant: AttentionSpec) -> Tensor:
         batch, threads = layout.batch, team_size()
         heads = Heads(query.shape[1], key.shape[1], key.shape[2], float(variant.scale))
         qkv = torch.cat([query, key, value], 1).flatten(1).to(self._dtype)
@@ -109,7 +109,7 @@ def _attend(
     tiled_qkv, tiled_out = pointer(buffers[0]), pointer(buffers[1])
     tile_rows(member, tiled_qkv, pointer(qkv), len(rows), qkv.shape[1])
     for row in claim_rows(member, len(rows)):
-        keep(pointer(store), heads, row_of(tiled_qkv, qkv.shape[1], row), slots, row)
+        store_kv(pointer(store), heads, row_of(tiled_qkv, qkv.shape[1], row), slots, row)
     indices = rows, runs, pointer(positions), pointer(table_starts), pointer(table)
     room = pointer(buffers[2][thread]), pointer(buffers[3][thread])
     attend(member, tiled_out, tiled_qkv, pointer(store), heads, window, indices, room)

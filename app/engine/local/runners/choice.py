@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from ...errors import LoadFailed, one_line
-from ...model.hardware import cpu_has
-from ..cohorts import CohortScheduler
-from ..scheduler import PackedScheduler
+from ....errors import LoadFailed, one_line
+from ....model.hardware import cpu_has
+from ..scheduling.cohorts import CohortScheduler
+from ..scheduling.packed import PackedScheduler
 from .base import PagedRunner
 from .forward import Forward
 from .packed import PackedRunner
@@ -89,7 +89,8 @@ def _packed_builders(
     plain = all(parameter.is_cpu for parameter in model.parameters()) and not getattr(model, "is_quantized", False)
     if compiled and plain and model.dtype != torch.float16 and cpu_has("avx2") and os.name == "posix":
         try:
-            from ..cpu import lean, modules
+            from ..kernels.cpu import modules
+            from . import lean
         except (ImportError, RuntimeError) as error:  # numba raises the second when it has nowhere to cache
             logger.warning("The compiled kernels are not available: %s", one_line(error))
         else:

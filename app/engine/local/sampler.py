@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .sequence import Sampling, Score, Sequence
+from .sequence import Sampling, Sequence, TokenLogprob
 
 _NUCLEUS_GUESS = 512  # top_p rarely reaches past so many tokens, and sorting the vocabulary is slow
 _EXTREME = 1e15  # factors are clamped to this and its inverse, so that float32 neither overflows nor divides by zero
@@ -26,13 +26,13 @@ def choose(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     return tokens.tolist()
 
 
-def score(logits: Tensor, tokens: list[int], top: list[int]) -> list[Score]:
+def score(logits: Tensor, tokens: list[int], top: list[int]) -> list[TokenLogprob]:
     """Each row's logprob of its token, with its `top` likeliest alternatives."""
     logprobs = logits.log_softmax(-1)
     chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
     values, ids = (part.tolist() for part in logprobs.topk(min(max(top), logits.shape[1])))
     return [
-        Score(chosen[row], tuple(zip(ids[row][:count], values[row][:count], strict=True)))
+        TokenLogprob(chosen[row], tuple(zip(ids[row][:count], values[row][:count], strict=True)))
         for row, count in enumerate(top)
     ]
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from ..blocks import BLOCK_TOKENS
+from ..kernels.batch import PackedBatch
+from ..kernels.torch.attention import AttentionSpec, Layout, TorchStore, upload
+from ..scheduling.blocks import BLOCK_TOKENS
 from ..sequence import Step
-from .attention import Layout, TorchStore, Variant, upload
 from .base import StepOutput, Unsupported
-from .batch import PackedBatch
 from .forward import Forward
 
 _NAME = "lasttoken"
@@ -21,13 +21,13 @@ _HARMLESS = {"dropout", "position_ids", "use_cache", "output_hidden_states", "ou
 
 
 class Store(Protocol):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, variant: Variant) -> Tensor: ...
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, variant: AttentionSpec) -> Tensor: ...
 
 
-StoreMaker = Callable[[int, Tensor, Tensor, Variant], Store]
+StoreMaker = Callable[[int, Tensor, Tensor, AttentionSpec], Store]
 
 
-def torch_store(blocks: int, key: Tensor, value: Tensor, variant: Variant) -> Store:
+def torch_store(blocks: int, key: Tensor, value: Tensor, variant: AttentionSpec) -> Store:
     return TorchStore(blocks, key, value)
 
 
@@ -62,7 +62,7 @@ class PackedRunner:
         rows = torch.from_numpy(batch.state_rows)
         return StepOutput({layer: state[0, rows] for layer, state in states.items()}, logits[0])
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: AttentionSpec) -> Tensor:
         # The parity check is shorter than most windows, so a model that keeps its window in the mask is caught here.
         if variant.window != self._windows[layer]:
             raise Unsupported(f"layer {layer} declares a window of {self._windows[layer]}, but uses {variant.window}")
@@ -90,6 +90,6 @@ def _attention(
     others["attention_mask"] = attention_mask
     if unknown := [n for n, given in others.items() if given is not None and given is not False and n not in _HARMLESS]:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
-    variant = Variant(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
+    variant = AttentionSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return lasttoken_runner.attend(module.layer_idx, query, key, value, variant)[None], None

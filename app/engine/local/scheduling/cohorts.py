@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from .queues import Lane, Scheduler
-from .sequence import Chunk, Sequence, Step
+from ..sequence import Chunk, Sequence, Step
+from .scheduler import Scheduler, SequenceGroup
 
 # A cohort's prompts go through in one pass, which may be this many times a step's token budget.
 _PREFILL_STEPS = 8
@@ -43,12 +43,12 @@ class CohortScheduler(Scheduler):
                 self._form_cohort()
                 self._round.extend(dict.fromkeys(self._cohorts.values()))
         cohort = self._round.popleft()
-        return Step([Chunk(s, s.computed, len(s.tokens)) for s in cohort.sequences], cohort.memory)
+        return Step([Chunk(s, s.num_computed_tokens, len(s.tokens)) for s in cohort.sequences], cohort.memory)
 
     def _form_cohort(self) -> None:
         cohort, lengths = _Cohort([]), []
         free_tokens = self.capacity_tokens - self.used_tokens
-        for sequence, lane in self._candidates():
+        for sequence, group in self._candidates():
             lengths.append(len(sequence.tokens))
             padded = max(lengths) * len(lengths)
             if self.running and padded > free_tokens:
@@ -58,25 +58,25 @@ class CohortScheduler(Scheduler):
             ):
                 lengths.pop()
                 continue
-            self._start(sequence, lane)
+            self._start(sequence, group)
             self._cohorts[sequence] = cohort
             cohort.sequences.append(sequence)
             if len(cohort.sequences) == self._cohort_rows:
                 break
 
-    def _candidates(self) -> list[tuple[Sequence, Lane]]:
+    def _candidates(self) -> list[tuple[Sequence, SequenceGroup]]:
         """Half of the rows are kept for requests with nothing running, so a large one cannot shut them out."""
         half = max(1, self.max_rows // 2)
         room = self.max_rows - len(self.running)
-        candidates: list[tuple[Sequence, Lane]] = []
-        for lane in sorted((lane for lane in self.lanes if lane.waiting), key=lambda lane: lane.share):
+        candidates: list[tuple[Sequence, SequenceGroup]] = []
+        for group in sorted((group for group in self.groups if group.waiting), key=lambda group: group.share):
             # Topping up one row at a time would end in cohorts of one.
-            if len(lane.running) <= half // 2:
-                rows = min(half - len(lane.running), room - len(candidates))
-                candidates += [(sequence, lane) for sequence in islice(lane.waiting, rows)]
+            if len(group.running) <= half // 2:
+                rows = min(half - len(group.running), room - len(candidates))
+                candidates += [(sequence, group) for sequence in islice(group.waiting, rows)]
         return candidates
 
-    def _stop(self, sequence: Sequence) -> Lane:
+    def _stop(self, sequence: Sequence) -> SequenceGroup:
         cohort = self._cohorts.pop(sequence)
         cohort.sequences.remove(sequence)
         if not cohort.sequences:

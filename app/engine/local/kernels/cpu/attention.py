@@ -9,7 +9,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from ..blocks import BLOCK_TOKENS
+from ...scheduling.blocks import BLOCK_TOKENS
 from .rows import copy_row
 from .simd import LANES, at, exp, item_bytes, keep_lanes, kernel, largest, load, maximum, scatter, splat, store, total
 from .team import claim
@@ -55,7 +55,7 @@ def query_runs(table_starts: Any, sharing: int) -> Any:
 
 
 @kernel
-def keep(layer_store: Any, heads: Heads, qkv_row: Any, slots: Any, row: int) -> None:
+def store_kv(layer_store: Any, heads: Heads, qkv_row: Any, slots: Any, row: int) -> None:
     """Writes one token's keys and values, which follow its queries in a tiled row."""
     slot, half, segments = slots[row], heads.width * LANES, heads.width // LANES
     offset, pair = slot % LANES, 4 // item_bytes(layer_store)

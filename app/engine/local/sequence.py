@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..model.answer import AnswerText
+from ...model.detokenizer import Detokenizer
 
 # Layers are numbered as transformers' `hidden_states`. This one is the last layer before the final norm.
 BEFORE_NORM = -1
@@ -36,7 +36,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Score:
+class TokenLogprob:
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
 
@@ -47,19 +47,19 @@ class Sequence:
     sampling: Sampling = Sampling()
     wanted: Wanted = Wanted()
     seed: tuple[int, ...] | None = None
-    answer: AnswerText | None = None
+    answer: Detokenizer | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.states: dict[int, dict[int, NDArray[np.float32]]] = {}  # by position, then layer
-        self.scores: list[Score] = []  # from `wanted.logprobs_from` on
+        self.scores: list[TokenLogprob] = []  # from `wanted.logprobs_from` on
         self.finish_reason: Literal["eos_token", "stop_sequence", "length"] | None = None
         self.shown = 0  # generated tokens that another thread may read; the last one waits for `ended`
         self.ended = False
         self._missing = set(self.wanted.positions)
 
         # The scheduler's.
-        self.computed = 0  # tokens whose keys and values are stored
+        self.num_computed_tokens = 0  # tokens whose keys and values are stored
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []
         self.ticket = 0

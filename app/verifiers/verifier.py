@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from ...errors import InvalidInput, NotFound
-from ...schemas import Position
-from ...storage.files import check_version
+from ..errors import InvalidInput, NotFound
+from ..schemas import Position
+from ..storage.files import check_version
 
 FORMAT, VERSION = "lasttoken verifier", 1
 WEIGHTS = "verifier.safetensors"

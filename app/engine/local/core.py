@@ -11,10 +11,10 @@ from queue import SimpleQueue
 
 import torch
 
-from ..errors import Cancelled, LasttokenError, NonFiniteOutput, StepFailed, Unavailable
+from ...errors import Cancelled, LasttokenError, NonFiniteOutput, StepFailed, Unavailable
 from .outcome import record
-from .queues import Lane, Scheduler
 from .runners.base import Runner
+from .scheduling.scheduler import Scheduler, SequenceGroup
 from .sequence import Sequence, Step
 
 logger = logging.getLogger(__name__)
@@ -63,8 +63,8 @@ class Engine:
         self._lock = threading.Lock()  # guards `_open` and `_accepting`
         self._open: set[Submission] = set()
         self._accepting = True
-        self._lanes: dict[Submission, Lane] = {}
-        self._submissions: dict[Lane, Submission] = {}
+        self._groups: dict[Submission, SequenceGroup] = {}
+        self._submissions: dict[SequenceGroup, Submission] = {}
         self._thread = threading.Thread(target=self._run, name="lasttoken-engine", daemon=True)
         self._thread.start()
 
@@ -114,7 +114,7 @@ class Engine:
 
     def _read_inbox(self) -> bool:
         """Waits while there is nothing to compute. False once closed."""
-        while not self._scheduler.lanes or not self._inbox.empty():
+        while not self._scheduler.groups or not self._inbox.empty():
             message = self._inbox.get()
             if message is None:
                 return False
@@ -123,8 +123,8 @@ class Engine:
         return True
 
     def _add(self, submission: Submission) -> None:
-        lane = self._scheduler.add(submission.sequences, submission.bulk)
-        self._lanes[submission], self._submissions[lane] = lane, submission
+        group = self._scheduler.add(submission.sequences, submission.bulk)
+        self._groups[submission], self._submissions[group] = group, submission
         self._stats.prompt_tokens += sum(sequence.prompt_length for sequence in submission.sequences)
         self._update_gauges()
 
@@ -149,8 +149,8 @@ class Engine:
         for sequence in broken:
             self._scheduler.forget_prefixes()
             self._end(owners[sequence], _non_finite(owners[sequence].sequences.index(sequence)))
-        for submission in set(owners.values()) & self._lanes.keys():
-            if self._lanes[submission].running or self._lanes[submission].waiting:
+        for submission in set(owners.values()) & self._groups.keys():
+            if self._groups[submission].running or self._groups[submission].waiting:
                 _notify(submission)
             else:
                 self._end(submission, None)
@@ -168,9 +168,9 @@ class Engine:
             self._end(submission, StepFailed(f"The model failed on this batch: {type(error).__name__}: {error}"))
 
     def _end(self, submission: Submission, error: LasttokenError | None) -> None:
-        if lane := self._lanes.pop(submission, None):
-            del self._submissions[lane]
-            self._scheduler.cancel(lane)
+        if group := self._groups.pop(submission, None):
+            del self._submissions[group]
+            self._scheduler.cancel(group)
             self._update_gauges()
             self._resolve(submission, error)
 
@@ -192,7 +192,7 @@ class Engine:
 
     def _update_gauges(self) -> None:
         stats, scheduler = self._stats, self._scheduler
-        stats.waiting = sum(len(lane.waiting) for lane in scheduler.lanes)
+        stats.waiting = sum(len(group.waiting) for group in scheduler.groups)
         stats.running = len(scheduler.running)
         stats.kv_used_tokens = scheduler.used_tokens
         stats.cached_tokens = scheduler.cached_tokens

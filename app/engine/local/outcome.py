@@ -12,7 +12,7 @@ def record(step: Step, output: StepOutput) -> set[Sequence]:
     """Moves every sequence of the step on. Returns those whose numbers were not finite."""
     broken = _keep_states(step, output)
     for chunk in step.chunks:
-        chunk.sequence.computed = chunk.end
+        chunk.sequence.num_computed_tokens = chunk.end
     rows = [(chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions]
     if rows:
         broken |= _use_logits(rows, output.logits.float())

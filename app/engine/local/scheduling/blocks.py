@@ -4,7 +4,7 @@ from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
-from .sequence import Sequence
+from ..sequence import Sequence
 
 BLOCK_TOKENS = 16
 

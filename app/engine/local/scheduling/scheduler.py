@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .sequence import Sequence, Step
+from ..sequence import Sequence, Step
 
 
 @dataclass(eq=False)
-class Lane:
-    """One request's sequences. Fairness is between lanes, however many rows each brings."""
+class SequenceGroup:
+    """One request's sequences. Fairness is between groups, however many rows each brings."""
 
     bulk: bool
     waiting: deque[Sequence]
@@ -19,7 +19,7 @@ class Lane:
 
     @property
     def share(self) -> tuple[bool, int]:
-        """The lane with the smallest share is admitted next."""
+        """The group with the smallest share is admitted next."""
         return self.bulk, len(self.running)
 
 
@@ -28,26 +28,26 @@ class Scheduler(ABC):
         self.max_tokens = max_tokens
         self.max_rows = max_rows
         self.capacity_tokens = capacity_tokens
-        self.lanes: list[Lane] = []
-        self.running: dict[Sequence, Lane] = {}
+        self.groups: list[SequenceGroup] = []
+        self.running: dict[Sequence, SequenceGroup] = {}
         self.cached_tokens = 0
         self.preemptions = 0
 
-    def add(self, sequences: Iterable[Sequence], bulk: bool = False) -> Lane:
-        lane = Lane(bulk, deque(sequences))
-        self.lanes.append(lane)
-        return lane
+    def add(self, sequences: Iterable[Sequence], bulk: bool = False) -> SequenceGroup:
+        group = SequenceGroup(bulk, deque(sequences))
+        self.groups.append(group)
+        return group
 
     def finish(self, sequence: Sequence) -> None:
-        lane = self._stop(sequence)
-        if not lane.running and not lane.waiting:
-            self.lanes.remove(lane)
+        group = self._stop(sequence)
+        if not group.running and not group.waiting:
+            self.groups.remove(group)
 
-    def cancel(self, lane: Lane) -> None:
-        if lane in self.lanes:
-            for sequence in list(lane.running):
+    def cancel(self, group: SequenceGroup) -> None:
+        if group in self.groups:
+            for sequence in list(group.running):
                 self._stop(sequence)
-            self.lanes.remove(lane)
+            self.groups.remove(group)
 
     def preempt(self, sequence: Sequence) -> None:
         """Give up a sequence's memory. It keeps its tokens and results, and is recomputed later."""
@@ -62,7 +62,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def schedule(self) -> Step:
-        """The next step, never empty while there are lanes. The caller moves each `computed` on afterwards."""
+        """The next step, never empty while there are groups. The caller moves each sequence on afterwards."""
 
     @abstractmethod
     def forget_prefixes(self) -> None: ...
@@ -71,13 +71,13 @@ class Scheduler(ABC):
     @abstractmethod
     def used_tokens(self) -> int: ...
 
-    def _start(self, sequence: Sequence, lane: Lane) -> None:
-        lane.waiting.remove(sequence)
-        lane.running.append(sequence)
-        self.running[sequence] = lane
+    def _start(self, sequence: Sequence, group: SequenceGroup) -> None:
+        group.waiting.remove(sequence)
+        group.running.append(sequence)
+        self.running[sequence] = group
 
-    def _stop(self, sequence: Sequence) -> Lane:
-        lane = self.running.pop(sequence)
-        lane.running.remove(sequence)
-        sequence.computed = 0
-        return lane
+    def _stop(self, sequence: Sequence) -> SequenceGroup:
+        group = self.running.pop(sequence)
+        group.running.remove(sequence)
+        sequence.num_computed_tokens = 0
+        return group

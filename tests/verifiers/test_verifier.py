@@ -6,17 +6,17 @@ import pytest
 
 from lasttoken.errors import InvalidInput, NotFound
 from lasttoken.storage.files import atomic_write
-from lasttoken.training.verifier import scorer
+from lasttoken.verifiers import verifier as stored
 
 
 def save(folder, bias):
-    head = scorer.Head(*(np.array(part, np.float32) for part in ([10], [2], [1], [[1]], [0], [1], [bias])))
-    with atomic_write(folder / scorer.WEIGHTS) as file:
-        file.write(scorer.Verifier(head, 3, "text", False, "float32", "f1", "made-up").to_bytes())
+    head = stored.Head(*(np.array(part, np.float32) for part in ([10], [2], [1], [[1]], [0], [1], [bias])))
+    with atomic_write(folder / stored.WEIGHTS) as file:
+        file.write(stored.Verifier(head, 3, "text", False, "float32", "f1", "made-up").to_bytes())
 
 
 def test_a_replaced_verifier_is_served_at_once(tmp_path):
-    verifiers = scorer.Verifiers(tmp_path)
+    verifiers = stored.Verifiers(tmp_path)
     save(tmp_path / "facts", 0)
     first = verifiers.get("facts")
     assert (first.layer, first.position, first.final_norm) == (3, "text", False)
@@ -31,20 +31,20 @@ def test_a_replaced_verifier_is_served_at_once(tmp_path):
 @pytest.mark.parametrize("name", ["", "..", "../facts", "a/b", ".hidden", "facts\n", "a\0", "x" * 65])
 def test_a_name_is_never_a_path(tmp_path, name):
     with pytest.raises(InvalidInput, match="no verifier name"):
-        scorer.Verifiers(tmp_path).get(name)
+        stored.Verifiers(tmp_path).get(name)
 
 
 def test_newer_and_damaged_files_are_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(scorer, "VERSION", 2)
+        patch.setattr(stored, "VERSION", 2)
         save(tmp_path, 0)
     with pytest.raises(InvalidInput, match="upgrade"):
-        scorer.Verifier.load(tmp_path)
-    (tmp_path / scorer.WEIGHTS).write_bytes(b"not weights")
+        stored.Verifier.load(tmp_path)
+    (tmp_path / stored.WEIGHTS).write_bytes(b"not weights")
     with pytest.raises(InvalidInput, match="is not a lasttoken verifier"):
-        scorer.Verifier.load(tmp_path)
+        stored.Verifier.load(tmp_path)
 
 
 def test_scoring_needs_no_training_library():
-    code = f"import sys, {scorer.__name__}; print({{'torch', 'sklearn', 'matplotlib', 'scipy'}} & set(sys.modules))"
+    code = f"import sys, {stored.__name__}; print({{'torch', 'sklearn', 'matplotlib', 'scipy'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -5,7 +5,7 @@ import random
 import torch
 from torch import Tensor
 
-from ..queues import Scheduler
+from ..scheduling.scheduler import Scheduler
 from ..sequence import BEFORE_NORM, Sampling, Sequence, Wanted
 from .base import Runner, Unsupported
 from .forward import Forward
@@ -44,14 +44,14 @@ class Parity:
             sequence = Sequence(text[:prompt], Sampling(len(text)), wanted)
             rows[sequence], texts[sequence] = {key: [] for key in (*self._layers, _LOGITS)}, text
         scheduler.add(rows)
-        while scheduler.lanes:
+        while scheduler.groups:
             step = scheduler.schedule()
             output = runner.run(step)
             for row, sequence in enumerate(chunk.sequence for chunk in step.chunks if chunk.state_positions):
                 for key, tensor in {**output.states, _LOGITS: output.logits}.items():
                     rows[sequence][key].append(tensor[row].float().cpu().clone())
             for chunk in step.chunks:
-                sequence, sequence.computed = chunk.sequence, chunk.end
+                sequence, sequence.num_computed_tokens = chunk.sequence, chunk.end
                 if chunk.end == len(texts[sequence]):
                     scheduler.finish(sequence)
                 elif chunk.end == len(sequence.tokens):

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks import BLOCK_TOKENS, blocks_for
+from ..scheduling.blocks import BLOCK_TOKENS, blocks_for
 from ..sequence import Step
 
 Indices = NDArray[np.int64]

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ..errors import LoadFailed
-from ..model.hardware import free_bytes
-from .blocks import BLOCK_TOKENS, blocks_for
-from .cohorts import CohortScheduler
+from ...errors import LoadFailed
+from ...model.hardware import free_bytes
 from .core import Engine
-from .queues import Scheduler
 from .runners.choice import PackedChoice, choose_runner
 from .runners.forward import Forward
-from .scheduler import PackedScheduler
+from .scheduling.blocks import BLOCK_TOKENS, blocks_for
+from .scheduling.cohorts import CohortScheduler
+from .scheduling.packed import PackedScheduler
+from .scheduling.scheduler import Scheduler
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2**16  # for models with no positions of their own

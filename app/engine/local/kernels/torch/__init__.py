@@ -1,0 +1,1 @@
+"""The operations in plain torch calls, for any device."""

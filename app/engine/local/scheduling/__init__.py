@@ -1,0 +1,1 @@
+"""What each step computes: admission, fairness, blocks and state slots. No tensors."""

@@ -1,0 +1,1 @@
+"""Trained verifiers, as the service uses them. Needs only numpy and safetensors."""
