@@ -13,23 +13,22 @@ class Detokenizer:
     A token's text depends on its neighbours, so each is decoded behind the tokens before it.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int], stop: Sequence[str] = ()) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
         self.text = ""
-        self.released: list[int] = []  # after each token, how much of `text` can no longer change
+        self.released = 0  # how much of `text` can no longer change
         self._decode = decode
         self._stop = stop
         self._stopped = False
-        self._safe = 0
         self._settled = 0  # the length of `text` before the pending tokens
         self._token_ends: list[int] = []
         self._pending: list[int] = []
-        tails = (prompt[-size:] for size in range(1, _CHARACTER_BYTES + 1))
+        tails = (list(prompt[-size:]) for size in range(1, _CHARACTER_BYTES + 1))
         self._behind = next((tail for tail in tails if _BROKEN not in decode(tail)), [])
 
     @property
     def tokens_inside(self) -> int:
         """How many tokens lie wholly inside the released text."""
-        return bisect_right(self._token_ends, self._safe)
+        return bisect_right(self._token_ends, self.released)
 
     def push(self, token: int) -> bool:
         """True if this token completed a stop string."""
@@ -41,18 +40,17 @@ class Detokenizer:
         if new and not incomplete:
             self._behind, self._pending, self._settled = self._pending, [], len(self.text)
 
-        if found := [at for stop in self._stop if (at := self.text.find(stop, self._safe)) >= 0]:
+        if found := [at for stop in self._stop if (at := self.text.find(stop, self.released)) >= 0]:
             self.text, self._stopped = self.text[: min(found)], True
-        while self._safe < len(self.text) and not self._may_stop(self.text[self._safe :]):
-            self._safe += 1
-        self.released.append(self._safe)
+        while self.released < len(self.text) and not self._may_stop(self.text[self.released :]):
+            self.released += 1
         return self._stopped
 
     def close(self) -> None:
         """Release what was held back."""
         if self._pending and not self._stopped:
             self.text = self.text[: self._settled] + self._pending_text()
-        self._safe = len(self.text)
+        self.released = len(self.text)
 
     def _may_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stop)

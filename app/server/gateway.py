@@ -91,8 +91,7 @@ class Gateway:
     def require_service(self) -> "Service":
         if self._service is None:
             raise Unavailable("The model is still loading")
-        if not self._service.alive:
-            raise Unavailable("The engine has stopped; restart the server")
+        self._service.check_health()
         return self._service
 
     async def answer(self, request: Request, model: type[BaseModel], translate: Translate) -> Response:

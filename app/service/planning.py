@@ -1,29 +1,26 @@
-"""Turns a valid request into the engine's sequences, and records how to read each one back."""
+"""Turns a valid request into the engine's, and records how to read each row back."""
 
 from dataclasses import dataclass, field
 
-from ..engine.local.build import EngineFacts
-from ..engine.local.sequence import BEFORE_NORM, Sampling, Sequence, Wanted
+from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Wanted
+from ..engine.sampling import Sampling
 from ..errors import ContextExceeded, InvalidInput
-from ..model.detokenizer import Detokenizer
 from ..model.text import TextCodec
 from ..schemas import Position, PredictRequest, input_seeds
 from ..verifiers.verifier import Verifier
 from .prompts import encode_answer, encode_input, is_chat
-from .results import Extras
+from .results import Extras, Token
 
 
 @dataclass
-class PlannedRow:
-    sequence: Sequence
-    prompt_length: int  # in embed mode the sequence goes on with the answer
-    cut: bool = False
-    known_positions: dict[Position, int] = field(default_factory=dict)
+class PlannedInput:
+    """What the `n` rows of one input share."""
 
-    def index_of(self, position: Position) -> int:
-        if position in self.known_positions:
-            return self.known_positions[position]
-        return len(self.sequence.tokens) - 1 if position == "final" else self.sequence.text_position
+    prompt: Prompt  # in embed mode it goes on with the answer
+    prompt_ids: list[int]
+    known_positions: dict[Position, int]
+    cut: bool = False
+    described: list[Token] = field(default_factory=list)  # its scored tokens, once a row has asked for them
 
 
 def engine_layer(facts: EngineFacts, layer: int, final_norm: bool) -> int:
@@ -70,16 +67,16 @@ class Plan:
             if isinstance(values, list) and len(values) != len(request.items):
                 raise InvalidInput(f"parameters.{name}: {len(values)} given for {len(request.items)} inputs")
         self._seeds = None if parameters.seed is None else input_seeds(parameters.seed, len(request.items))
-        self.rows: list[PlannedRow] = []
+        self.inputs: list[PlannedInput] = []
         for index, item in enumerate(request.items):
             name = f"inputs[{index}]" if request.items is request.inputs else "inputs"
             prompt = encode_input(codec, item, parameters, facts.context, name)
-            if parameters.mode == "generate":
-                self.rows += self._generate(prompt, index, name)
-            else:
-                self.rows.append(self._embed(prompt, index, name))
+            plan_input = self._generate if parameters.mode == "generate" else self._embed
+            self.inputs.append(plan_input(prompt, index, name))
+        prompts = tuple(planned.prompt for planned in self.inputs)
+        self.engine_request = Request(prompts, parameters.n, request.priority == "bulk")
 
-    def _generate(self, prompt: list[int], index: int, name: str) -> list[PlannedRow]:
+    def _generate(self, prompt: list[int], index: int, name: str) -> PlannedInput:
         parameters, context = self.parameters, self.facts.context
         if parameters.truncate:
             prompt = prompt[-parameters.truncate :]
@@ -95,6 +92,7 @@ class Plan:
             top_p=parameters.top_p or 1.0,
             top_k=parameters.top_k or 0,
             repetition_penalty=parameters.repetition_penalty or 1.0,
+            stop=tuple(parameters.stop),
         )
         scored_from = len(prompt) if parameters.logprobs or parameters.details else None
         wanted = Wanted(
@@ -105,16 +103,10 @@ class Plan:
             logprobs_from=1 if self.extras.prompt_logprobs else scored_from,
             top_logprobs=self.extras.top_logprobs,
         )
-        rows = []
-        for sample in range(parameters.n):
-            answer = Detokenizer(self.codec.decode_known, prompt, parameters.stop)
-            sequence = Sequence(
-                list(prompt), sampling, wanted, (sample, self._seeds[index]) if self._seeds else None, answer
-            )
-            rows.append(PlannedRow(sequence, len(prompt), known_positions={"prompt": len(prompt) - 1}))
-        return rows
+        seed = self._seeds[index] if self._seeds else None
+        return PlannedInput(Prompt(tuple(prompt), sampling, wanted, seed), prompt, {"prompt": len(prompt) - 1})
 
-    def _embed(self, prompt: list[int], index: int, name: str) -> PlannedRow:
+    def _embed(self, prompt: list[int], index: int, name: str) -> PlannedInput:
         parameters, tokens = self.parameters, prompt
         if parameters.answers is not None:
             chat = is_chat(self.codec, self.request.items[index], parameters)
@@ -140,7 +132,7 @@ class Plan:
             logprobs_from=(prompt_length if answered else 1) if parameters.logprobs else None,
             top_logprobs=1,
         )
-        return PlannedRow(Sequence(tokens, wanted=wanted), prompt_length, cut, known)
+        return PlannedInput(Prompt(tuple(tokens), wanted=wanted), tokens[:prompt_length], known, cut)
 
     def _counted(self, tokens: list[int]) -> str:
         return f"at least {len(tokens)}" if len(tokens) > 2 * self.facts.context else str(len(tokens))

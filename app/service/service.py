@@ -4,20 +4,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from transformers.utils import logging as transformers_logging
-
 from .. import __version__
-from ..engine.local.build import EngineOptions, build_engine
-from ..engine.local.core import EngineStats, Submission
-from ..errors import InvalidInput, LasttokenError, LoadFailed, Overloaded, one_line
-from ..model.identity import fingerprint
-from ..model.loading import Checkpoint, ModelSource
-from ..model.text import TextCodec, load_tokenizer
+from ..engine.protocol import EngineStats
+from ..errors import InvalidInput, Overloaded
 from ..schemas import PredictRequest, parse
 from ..settings import Settings
 from ..verifiers.verifier import Verifier, Verifiers
 from .call import Call
 from .limits import check_limits
+from .model import open_model
 from .planning import Plan
 from .results import Extras
 
@@ -25,33 +20,16 @@ from .results import Extras
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        transformers_logging.disable_progress_bar()
-        checkpoint = Checkpoint(
-            ModelSource(settings.model, settings.revision, settings.dtype, settings.device, settings.trust_remote_code)
-        )
-        tokenizer = load_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
-        options = EngineOptions(
-            settings.runner, settings.compiled, settings.kv_cache_mb, settings.max_batch_tokens, settings.max_batch_rows
-        )
-        try:
-            self._engine, self._facts = build_engine(checkpoint.load, options)
-        except LasttokenError:
-            raise
-        except Exception as error:
-            raise LoadFailed(f"Cannot run the model {settings.model}: {one_line(error)}") from error
+        model = open_model(settings)
+        self._engine, self._facts, self.text = model.engine, model.engine.facts, model.codec
         # Also at exit: a thread still inside torch when Python shuts down aborts the process.
         self._close = weakref.finalize(self, self._engine.close)
-        self.text = TextCodec(tokenizer, checkpoint.end_tokens(), self._facts.vocabulary)
         self._verifiers = Verifiers(settings.data_dir / "verifiers")
-        self._revision = checkpoint.revision
-        self._identity = {
-            "model": settings.model,
-            "fingerprint": fingerprint(checkpoint.folder, checkpoint.config, tokenizer.get_vocab()),
-        }
+        self._revision = model.revision
+        self._identity = {"model": settings.model, "fingerprint": model.fingerprint}
 
-    @property
-    def alive(self) -> bool:
-        return self._engine.alive
+    def check_health(self) -> None:
+        self._engine.check_health()
 
     def info(self) -> dict[str, Any]:
         facts = self._facts
@@ -92,12 +70,10 @@ class Service:
     ) -> Call:
         """Tokenizes on the caller's thread. `on_progress` runs on the engine's, and should only wake a reader."""
         check_limits(request, self.settings, self._facts.width)
-        if self._engine.open_requests >= self.settings.max_queue:
+        if self.stats().open_requests >= self.settings.max_queue:
             raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
         plan = Plan(request, extras, self.text, self._facts, self._verifier(request.parameters.verifier))
-        submission = Submission([row.sequence for row in plan.rows], request.priority == "bulk", on_progress)
-        self._engine.submit(submission)
-        return Call(plan, submission, self._engine, self._identity)
+        return Call(plan, self._engine, self._identity, on_progress)
 
     def predict(self, body: Any) -> dict[str, Any]:
         request = parse(PredictRequest, body)
@@ -110,7 +86,7 @@ class Service:
             call.cancel()  # on Ctrl-C
 
     def clear_prefix_cache(self) -> None:
-        self._engine.forget_prefixes()
+        self._engine.clear_prefix_cache()
 
     def close(self) -> None:
         self._close()

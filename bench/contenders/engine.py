@@ -1,11 +1,13 @@
 """lasttoken's engine alone, on token ids: needs no tokenizer, network, FastAPI or pydantic."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from queue import SimpleQueue
 
 from lasttoken import __version__
 from lasttoken.engine.local.build import EngineOptions, build_engine
-from lasttoken.engine.local.core import Submission
-from lasttoken.engine.local.sequence import Sampling, Sequence, Wanted
+from lasttoken.engine.protocol import Event, Failure, NewToken, Prompt, Request, RowEnd, Wanted
+from lasttoken.engine.sampling import Sampling
 from lasttoken.model.hardware import fastest_cpu_dtype
 
 from ..models import DEVICE, end_token_ids, load_model
@@ -18,7 +20,8 @@ class InProcessEngine(Contender):
     def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
         super().__init__(plan, cleanup)
         self.precision = "bfloat16" if DEVICE == "cuda" else str(fastest_cpu_dtype()).removeprefix("torch.")
-        self._engine, facts = build_engine(self._load, EngineOptions())
+        self._engine = build_engine(self._load, EngineOptions())
+        facts = self._engine.facts
         cleanup.callback(self._engine.close)
         self._depth = facts.depth
         self.version = f"lasttoken {__version__}, {facts.runner} runner, {facts.kernels} kernels"
@@ -30,16 +33,23 @@ class InProcessEngine(Contender):
         return model
 
     def clear_prefix_cache(self, workload: Workload) -> None:
-        self._engine.forget_prefixes()
+        self._engine.clear_prefix_cache()
 
     def run(self, workload: Workload) -> Output:
         sampling = Sampling(workload.max_new_tokens, self._end_tokens, workload.temperature)
         wanted = Wanted(layers=(self._depth,), final=True)
-        rows = [Sequence(list(ids), sampling, wanted, seed=(row,)) for row, ids in enumerate(workload.row_prompts)]
-        submission = Submission(rows)
-        self._engine.submit(submission)
-        submission.done.result()
-        if submission.error:
-            raise submission.error
-        states = [row.states[len(row.tokens) - 1][self._depth].tolist() for row in rows]
-        return Output([row.tokens[row.prompt_length :] for row in rows], states)
+        prompts = tuple(Prompt(tuple(ids), sampling, wanted, seed) for seed, ids in enumerate(workload.prompts))
+        heard: SimpleQueue[Sequence[Event]] = SimpleQueue()
+        self._engine.submit(Request(prompts, workload.n), heard.put)
+        answers: list[list[int]] = [[] for _ in workload.row_prompts]
+        states = {}
+        while len(states) < len(answers):
+            for event in heard.get():
+                match event:
+                    case NewToken():
+                        answers[event.row].append(event.id)
+                    case RowEnd():
+                        states[event.row] = event.states[max(event.states)][self._depth].tolist()
+                    case Failure():
+                        raise event.error
+        return Output(answers, [states[row] for row in range(len(answers))])

@@ -113,7 +113,8 @@ def test_if_the_engine_thread_dies_no_one_waits_for_ever(model, monkeypatch):
         for wait in (running.reply, queued.reply, lambda: ask(service, "Hello")):
             with pytest.raises(Unavailable):
                 wait()
-        assert not service.alive
+        with pytest.raises(Unavailable):
+            service.check_health()
 
 
 def test_a_runner_that_fails_the_parity_check_is_never_used(tmp_path, monkeypatch, caplog):

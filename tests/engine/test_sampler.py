@@ -3,11 +3,13 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lasttoken.engine.local.sampler import choose
-from lasttoken.engine.local.sequence import Sampling, Sequence
+from lasttoken.engine.local.sequence import Sequence
+from lasttoken.engine.protocol import Prompt
+from lasttoken.engine.sampling import Sampling
 
 
 def draws(logits, count, **sampling):
-    rows = [Sequence([0], Sampling(1, **sampling), seed=(row,)) for row in range(count)]
+    rows = [Sequence(Prompt((0,), Sampling(1, **sampling), seed=row)) for row in range(count)]
     return torch.tensor(choose(logits.expand(count, -1), rows))
 
 

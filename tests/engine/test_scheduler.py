@@ -7,11 +7,13 @@ import pytest
 from lasttoken.engine.local.scheduling.blocks import BLOCK_TOKENS
 from lasttoken.engine.local.scheduling.cohorts import CohortScheduler
 from lasttoken.engine.local.scheduling.packed import PackedScheduler
-from lasttoken.engine.local.sequence import Sampling, Sequence, Wanted
+from lasttoken.engine.local.sequence import Sequence
+from lasttoken.engine.protocol import Prompt, Wanted
+from lasttoken.engine.sampling import Sampling
 
 
 def sequence(tokens, new_tokens=0, **wanted):
-    return Sequence(list(tokens), Sampling(new_tokens), Wanted(final=True, **wanted))
+    return Sequence(Prompt(tuple(tokens), Sampling(new_tokens), Wanted(final=True, **wanted)))
 
 
 def advance(scheduler, step):
@@ -21,13 +23,14 @@ def advance(scheduler, step):
         for position in chunk.state_positions:
             row.keep_state(position, {})
         for position in chunk.logit_positions:
-            if row.wanted.logprobs_from:
-                row.scores.append(position)
-            if position == len(row.tokens) - 1:
-                row.append(sum(row.tokens) % 3)
+            if position < row.num_tokens - 1:
+                row.prompt_logprobs.append(position)
+            else:
+                row.append(sum(row.tokens(0, row.num_tokens)) % 3)
         if row.satisfied:
-            scheduler.finish(row)
-            row.ended = True
+            scheduler.finish(row, group := scheduler.running[row])
+            if not group.running and not group.waiting:
+                scheduler.remove(group)
 
 
 def run_step(scheduler):
@@ -44,10 +47,10 @@ def write_and_read(store, step):
 
     for chunk in step.chunks:
         for position, slot in slots(chunk.sequence, chunk.start, chunk.end):
-            store[slot] = chunk.sequence.tokens[: position + 1]
+            store[slot] = chunk.sequence.tokens(0, position + 1)
     for chunk in step.chunks:
         for position, slot in slots(chunk.sequence, 0, chunk.end):
-            assert store[slot] == chunk.sequence.tokens[: position + 1]
+            assert store[slot] == chunk.sequence.tokens(0, position + 1)
 
 
 def random_request(draw, stems, capacity):
@@ -76,7 +79,7 @@ def test_every_sequence_ends_and_no_memory_leaks(seed):
             request = random_request(draw, stems, capacity)
             kept[scheduler.add(request, bulk=draw.random() < 0.3)] = request
         elif event < 0.25 and scheduler.groups:
-            scheduler.cancel(group := draw.choice(scheduler.groups))
+            scheduler.remove(group := draw.choice(scheduler.groups))
             del kept[group]
         elif event < 0.35 and scheduler.running:
             scheduler.preempt(draw.choice(list(scheduler.running)))
@@ -96,10 +99,10 @@ def test_every_sequence_ends_and_no_memory_leaks(seed):
 
     assert (scheduler.groups, scheduler.running, scheduler.used_tokens) == ([], {}, 0)
     for row in (row for request in kept.values() for row in request):
-        assert row.ended
-        assert len(row.tokens) == row.prompt_length + row.sampling.max_new_tokens
-        assert set(row.states) == {len(row.tokens) - 1, *row.wanted.positions}
-        assert row.scores == (list(range(len(row.tokens) - 1)) if row.wanted.logprobs_from else [])
+        assert row.satisfied
+        assert len(row.output) == row.sampling.max_new_tokens
+        assert set(row.end().states) == {row.num_tokens - 1, *row.wanted.positions}
+        assert row.prompt_logprobs == (list(range(len(row.prompt) - 1)) if row.wanted.logprobs_from else [])
     if packed:
         assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
 

@@ -18,7 +18,7 @@ def test_released_text_is_never_taken_back_and_ends_as_the_plain_decode(seed):
     for token in tokens:
         count += 1
         stopped = answer.push(token)
-        shown.append(answer.text[: answer.released[-1]])
+        shown.append(answer.text[: answer.released])
         if stopped:
             break
     answer.close()

@@ -10,7 +10,10 @@ import torch
 
 from ...errors import LoadFailed
 from ...model.hardware import free_bytes
-from .core import Engine
+from ...model.text import TextCodec
+from ..protocol import EngineFacts
+from .engine import LocalEngine
+from .loop import Loop
 from .runners.choice import PackedChoice, choose_runner
 from .runners.forward import Forward
 from .scheduling.blocks import BLOCK_TOKENS, blocks_for
@@ -33,30 +36,15 @@ class EngineOptions:
     max_batch_rows: int = 128
 
 
-@dataclass(frozen=True)
-class EngineFacts:
-    device: str
-    dtype: str
-    runner: str
-    runner_reason: str
-    kernels: str
-    depth: int
-    width: int
-    vocabulary: int
-    has_final_norm: bool
-    context: int  # the model's, or the KV store's size if that is smaller
-    max_batch_tokens: int
-
-
-def build_engine(load_model: Callable[[], Any], options: EngineOptions) -> tuple[Engine, EngineFacts]:
+def build_engine(load_model: Callable[[], Any], options: EngineOptions, codec: TextCodec | None = None) -> LocalEngine:
     """`load_model` returns a fresh transformers model, and is called again if a runner has to be given up."""
     # On a thread that then ends. OpenMP keeps a pool for each living thread that has used it, and with
     # more pooled threads than cores it puts workers to sleep between calls instead of letting them spin.
-    built: Future[tuple[Engine, EngineFacts]] = Future()
+    built: Future[LocalEngine] = Future()
 
     def build() -> None:
         try:
-            built.set_result(_build(load_model, options))
+            built.set_result(_build(load_model, options, codec))
         except BaseException as error:
             built.set_exception(error)
 
@@ -65,12 +53,12 @@ def build_engine(load_model: Callable[[], Any], options: EngineOptions) -> tuple
 
 
 @torch.inference_mode()
-def _build(load_model: Callable[[], Any], options: EngineOptions) -> tuple[Engine, EngineFacts]:
+def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCodec | None = None) -> LocalEngine:
     forward = Forward(load_model())
     config = forward.model.config.get_text_config(decoder=True)
     context = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), _UNSTATED_CONTEXT)
     devices = sorted({str(parameter.device) for parameter in forward.model.parameters()})
-    dtype, vocabulary = forward.model.dtype, forward.model.get_input_embeddings().num_embeddings
+    dtype = forward.model.dtype
     max_tokens = options.max_batch_tokens or (512 if devices == ["cpu"] else 4096)
 
     choice = choose_runner(forward, load_model, options.runner, options.compiled)
@@ -88,7 +76,7 @@ def _build(load_model: Callable[[], Any], options: EngineOptions) -> tuple[Engin
         scheduler = CohortScheduler(max_tokens, options.max_batch_rows, tokens, choice.spread, choice.cohort_rows)
 
     packed = isinstance(choice, PackedChoice)
-    return Engine(scheduler, choice.runner), EngineFacts(
+    facts = EngineFacts(
         device=",".join(devices),
         dtype=str(dtype).removeprefix("torch."),
         runner="packed" if packed else "stock",
@@ -96,11 +84,11 @@ def _build(load_model: Callable[[], Any], options: EngineOptions) -> tuple[Engin
         kernels=choice.kernels if isinstance(choice, PackedChoice) else "torch",
         depth=forward.depth,
         width=forward.width,
-        vocabulary=vocabulary,
         has_final_norm=forward.final_norm is not None,
         context=min(context, scheduler.capacity_tokens) if packed else context,
         max_batch_tokens=max_tokens,
     )
+    return LocalEngine(Loop(scheduler, choice.runner, codec.decode_known if codec else None), facts)
 
 
 def _store_blocks(block_bytes: dict[str, int], context: int, options: EngineOptions) -> int:

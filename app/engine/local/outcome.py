@@ -1,57 +1,115 @@
 """Hands a step's states and logits to the sequences that asked for them."""
 
-import numpy as np
-import torch
+from collections import defaultdict
+from dataclasses import dataclass, field
 
+import numpy as np
+from torch import Tensor
+
+from ..protocol import Event, Readings
 from . import sampler
 from .runners.base import StepOutput
-from .sequence import Sequence, Step
+from .sequence import Sequence
+from .step import Step
 
 
-def record(step: Step, output: StepOutput) -> set[Sequence]:
-    """Moves every sequence of the step on. Returns those whose numbers were not finite."""
-    broken = _keep_states(step, output)
+@dataclass
+class Outcome:
+    """Keyed by the sequences of the step. A fork's events stand under the sequence that it came from."""
+
+    events: dict[Sequence, list[Event]] = field(default_factory=lambda: defaultdict(list))
+    forks: dict[Sequence, list[Sequence]] = field(default_factory=dict)
+    broken: set[Sequence] = field(default_factory=set)  # their numbers were not finite
+    generated: int = 0
+
+
+def record(step: Step, output: StepOutput) -> Outcome:
+    """Moves every sequence of the step on."""
+    outcome = Outcome()
+    _use_states(outcome, step, output.states)
+    places = [(chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions]
+    if places:
+        _use_logits(outcome, places, output.logits.float())
     for chunk in step.chunks:
-        chunk.sequence.num_computed_tokens = chunk.end
-    rows = [(chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions]
-    if rows:
-        broken |= _use_logits(rows, output.logits.float())
-    return broken
+        sequence, sequence.num_computed_tokens = chunk.sequence, chunk.end
+        if sequence.forks and sequence.satisfied:
+            _fork(outcome, sequence)
+    return outcome
 
 
-def _keep_states(step: Step, output: StepOutput) -> set[Sequence]:
-    states = {layer: tensor.float().cpu().numpy() for layer, tensor in output.states.items()}
-    broken = set()
-    rows = ((chunk.sequence, position) for chunk in step.chunks for position in chunk.state_positions)
-    for row, (sequence, position) in enumerate(rows):
-        by_layer = {layer: states[layer][row].copy() for layer in sequence.wanted.layers}
-        sequence.keep_state(position, by_layer)
-        if not all(np.isfinite(state).all() for state in by_layer.values()):
-            broken.add(sequence)
-    return broken
+def _use_states(outcome: Outcome, step: Step, tensors: dict[int, Tensor]) -> None:
+    states = {layer: tensor.float().cpu().numpy() for layer, tensor in tensors.items()}
+    finite = np.logical_and.reduce([np.isfinite(layer).all(1) for layer in states.values()])
+    all_finite = finite.all()
+    projected: dict[int, list[tuple[Sequence, slice]]] = defaultdict(list)  # a request's rows share one product
+    end = 0
+    for chunk in (chunk for chunk in step.chunks if chunk.state_positions):
+        sequence, start, end = chunk.sequence, end, end + len(chunk.state_positions)
+        if not all_finite and not finite[start:end].all():
+            outcome.broken.add(sequence)
+            continue
+        for row, position in enumerate(chunk.state_positions, start):
+            if sequence.keeps(position):
+                sequence.keep_state(position, {layer: states[layer][row].copy() for layer in sequence.wanted.layers})
+        if (span := sequence.span) and span.next < chunk.end:
+            rows = slice(end - (chunk.end - span.next), end)
+            span.read(states, rows)
+            if span.projection:
+                projected[id(span.projection)].append((sequence, rows))
+    for members in projected.values():
+        _project(outcome, states, members)
 
 
-def _use_logits(rows: list[tuple[Sequence, int]], logits: torch.Tensor) -> set[Sequence]:
-    def only(chosen: list[int]) -> torch.Tensor:
-        return logits if len(chosen) == len(rows) else logits[chosen]
+def _project(outcome: Outcome, states: dict[int, np.ndarray], members: list[tuple[Sequence, slice]]) -> None:
+    span = members[0][0].span
+    assert span
+    chosen = [row for _, rows in members for row in range(rows.start, rows.stop)]
+    # einsum, since a BLAS call would wake a second pool of threads to spin beside the kernels'.
+    values = np.sum([np.einsum("tw,wk->tk", states[n][chosen], matrix) for n, matrix in span.projection.items()], 0)
+    end = 0
+    for sequence, rows in members:
+        start, end = end, end + rows.stop - rows.start
+        sharers = range(sequence.row, sequence.row + 1 + sequence.forks)
+        outcome.events[sequence] += [Readings(row, values[start:end]) for row in sharers]
 
+
+def _use_logits(outcome: Outcome, places: list[tuple[Sequence, int]], logits: Tensor) -> None:
     finite = logits.amax(-1).isfinite().tolist()
-    broken = {sequence for (sequence, _), ok in zip(rows, finite, strict=True) if not ok}
-    sound = [row for row, (sequence, _) in enumerate(rows) if sequence not in broken]
-    tokens = {row: rows[row][0].tokens[rows[row][1] + 1] for row in sound if not _is_last(*rows[row])}
+    outcome.broken.update(sequence for (sequence, _), ok in zip(places, finite, strict=True) if not ok)
+    scoring, drawing = [], []
+    for row, (sequence, position) in enumerate(places):
+        if sequence in outcome.broken:
+            continue
+        if position < sequence.num_tokens - 1:
+            scoring.append((row, sequence, sequence.prompt[position + 1]))
+        else:
+            drawing += [(row, each, sequence) for each in (sequence, *_fork(outcome, sequence))]
 
-    sampling = [row for row in sound if row not in tokens]
-    if sampling:
-        tokens.update(zip(sampling, sampler.choose(only(sampling), [rows[row][0] for row in sampling]), strict=True))
-    scoring = [row for row in sound if rows[row][0].wanted.logprobs_from is not None]
     if scoring:
-        top = [rows[row][0].wanted.top_logprobs for row in scoring]
-        for row, score in zip(scoring, sampler.score(only(scoring), [tokens[r] for r in scoring], top), strict=True):
-            rows[row][0].scores.append(score)
-    for row in sampling:
-        rows[row][0].append(tokens[row])
-    return broken
+        rows, sequences, tokens = map(list, zip(*scoring, strict=True))
+        top = [sequence.wanted.top_logprobs for sequence in sequences]
+        for sequence, logprob in zip(sequences, sampler.score(_only(logits, rows), tokens, top), strict=True):
+            sequence.prompt_logprobs.append(logprob)
+    if drawing:
+        rows, sequences, origins = map(list, zip(*drawing, strict=True))
+        _draw(outcome, _only(logits, rows), sequences, origins)
 
 
-def _is_last(sequence: Sequence, position: int) -> bool:
-    return position == len(sequence.tokens) - 1
+def _draw(outcome: Outcome, logits: Tensor, sequences: list[Sequence], origins: list[Sequence]) -> None:
+    tokens, logprobs = sampler.choose(logits, sequences), {}
+    if rows := [row for row, sequence in enumerate(sequences) if sequence.wanted.logprobs_from is not None]:
+        top = [sequences[row].wanted.top_logprobs for row in rows]
+        logprobs = dict(zip(rows, sampler.score(_only(logits, rows), [tokens[row] for row in rows], top), strict=True))
+    for row, (sequence, origin) in enumerate(zip(sequences, origins, strict=True)):
+        outcome.events[origin].append(sequence.append(tokens[row], logprobs.get(row)))
+    outcome.generated += len(tokens)
+
+
+def _fork(outcome: Outcome, sequence: Sequence) -> list[Sequence]:
+    if twins := sequence.fork():
+        outcome.forks[sequence] = twins
+    return twins
+
+
+def _only(logits: Tensor, rows: list[int]) -> Tensor:
+    return logits if rows == list(range(len(logits))) else logits[rows]

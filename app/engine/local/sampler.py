@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .sequence import Sampling, Sequence, TokenLogprob
+from ..protocol import TokenLogprob
+from ..sampling import Sampling
+from .sequence import Sequence
 
 _NUCLEUS_GUESS = 512  # top_p rarely reaches past so many tokens, and sorting the vocabulary is slow
 _EXTREME = 1e15  # factors are clamped to this and its inverse, so that float32 neither overflows nor divides by zero
@@ -45,7 +47,7 @@ def _penalised(logits: Tensor, sequence: Sequence) -> Tensor:
     penalty = _clamped(sequence.sampling.repetition_penalty)
     if penalty == 1:
         return logits
-    seen = torch.tensor(sequence.tokens, device=logits.device)
+    seen = torch.tensor(sequence.tokens(0, sequence.num_tokens), device=logits.device)
     values = logits[seen]
     return logits.scatter(0, seen, torch.where(values < 0, values * penalty, values / penalty))
 

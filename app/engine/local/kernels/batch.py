@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..scheduling.blocks import BLOCK_TOKENS, blocks_for
-from ..sequence import Step
+from ..step import Step
 
 Indices = NDArray[np.int64]
 
@@ -42,7 +42,7 @@ class PackedBatch:
         table_starts = np.repeat(table_sizes.cumsum() - table_sizes, counts)
         shifted = list(zip(chunks, shifts, strict=True))
         return cls(
-            tokens=np.fromiter(chain.from_iterable(c.sequence.tokens[c.start : c.end] for c in chunks), np.int64),
+            tokens=np.fromiter(chain.from_iterable(c.sequence.tokens(c.start, c.end) for c in chunks), np.int64),
             positions=positions,
             table_starts=table_starts,
             slots=table[table_starts + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS,

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..sequence import Step
+from ..step import Step
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..sequence import BEFORE_NORM
+from ...protocol import BEFORE_NORM
 
 
 class Forward:

@@ -15,7 +15,7 @@ from ..kernels.cpu.products import interleave, pack, storage_dtype
 from ..kernels.cpu.team import launch, team_size
 from ..kernels.cpu.tiles import PANEL, ROWS, aligned, element_type, elements, round_up
 from ..scheduling.blocks import BLOCK_TOKENS
-from ..sequence import Step
+from ..step import Step
 from .base import StepOutput
 from .forward import Forward
 

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from ..kernels.batch import PackedBatch
 from ..kernels.torch.attention import AttentionSpec, Layout, TorchStore, upload
 from ..scheduling.blocks import BLOCK_TOKENS
-from ..sequence import Step
+from ..step import Step
 from .base import StepOutput, Unsupported
 from .forward import Forward
 

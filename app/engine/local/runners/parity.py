@@ -5,8 +5,10 @@ import random
 import torch
 from torch import Tensor
 
+from ...protocol import BEFORE_NORM, Prompt, Wanted
+from ...sampling import Sampling
 from ..scheduling.scheduler import Scheduler
-from ..sequence import BEFORE_NORM, Sampling, Sequence, Wanted
+from ..sequence import Sequence
 from .base import Runner, Unsupported
 from .forward import Forward
 
@@ -41,10 +43,10 @@ class Parity:
         texts = {}
         for text, (prompt, _) in zip(self._texts, _SHAPES, strict=True):
             wanted = Wanted(tuple(self._layers), frozenset(range(prompt - 1, len(text))))
-            sequence = Sequence(text[:prompt], Sampling(len(text)), wanted)
+            sequence = Sequence(Prompt(tuple(text[:prompt]), Sampling(len(text)), wanted))
             rows[sequence], texts[sequence] = {key: [] for key in (*self._layers, _LOGITS)}, text
-        scheduler.add(rows)
-        while scheduler.groups:
+        group = scheduler.add(rows)
+        while group.running or group.waiting:
             step = scheduler.schedule()
             output = runner.run(step)
             for row, sequence in enumerate(chunk.sequence for chunk in step.chunks if chunk.state_positions):
@@ -53,8 +55,8 @@ class Parity:
             for chunk in step.chunks:
                 sequence, sequence.num_computed_tokens = chunk.sequence, chunk.end
                 if chunk.end == len(texts[sequence]):
-                    scheduler.finish(sequence)
-                elif chunk.end == len(sequence.tokens):
+                    scheduler.finish(sequence, group)
+                elif chunk.end == sequence.num_tokens:
                     sequence.append(texts[sequence][chunk.end])
         error = self._error([{key: torch.stack(found) for key, found in by_key.items()} for by_key in rows.values()])
         if not error <= self.tolerance:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..sequence import Step
+from ..step import Step
 from .base import StepOutput
 from .forward import Forward
 
@@ -30,7 +30,7 @@ class StockRunner:
 
         # Lengths are tracked, never read off the ids: the pad token is often a real one.
         positions = torch.arange(-total, 0) + torch.tensor([[chunk.end] for chunk in chunks])
-        tokens = [[0] * (fed - len(sequence.tokens)) + sequence.tokens[-fed:] for sequence in sequences]
+        tokens = [[0] * (fed - c.end) + c.sequence.tokens(max(0, c.end - fed), c.end) for c in chunks]
         inputs = {
             "input_ids": torch.tensor(tokens, device=device),
             "attention_mask": (positions >= 0).long().to(device),

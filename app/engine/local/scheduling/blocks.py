@@ -17,7 +17,7 @@ def block_key(sequence: Sequence, index: int) -> bytes:
     """A digest of every token up to the end of a full block."""
     keys = sequence.block_keys
     while len(keys) <= index:
-        tokens = array("q", sequence.tokens[len(keys) * BLOCK_TOKENS : (len(keys) + 1) * BLOCK_TOKENS])
+        tokens = array("q", sequence.tokens(len(keys) * BLOCK_TOKENS, (len(keys) + 1) * BLOCK_TOKENS))
         keys.append(blake2b((keys[-1] if keys else b"") + tokens.tobytes(), digest_size=16).digest())
     return keys[index]
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from ..sequence import Chunk, Sequence, Step
+from ..sequence import Sequence
+from ..step import Chunk, Step
 from .scheduler import Scheduler, SequenceGroup
 
 # A cohort's prompts go through in one pass, which may be this many times a step's token budget.
@@ -30,7 +31,7 @@ class CohortScheduler(Scheduler):
 
     @property
     def used_tokens(self) -> int:
-        return sum(len(sequence.tokens) for sequence in self.running)
+        return sum(sequence.num_tokens for sequence in self.running)
 
     def forget_prefixes(self) -> None:
         """None are kept."""
@@ -43,13 +44,13 @@ class CohortScheduler(Scheduler):
                 self._form_cohort()
                 self._round.extend(dict.fromkeys(self._cohorts.values()))
         cohort = self._round.popleft()
-        return Step([Chunk(s, s.num_computed_tokens, len(s.tokens)) for s in cohort.sequences], cohort.memory)
+        return Step([Chunk(s, s.num_computed_tokens, s.num_tokens) for s in cohort.sequences], cohort.memory)
 
     def _form_cohort(self) -> None:
         cohort, lengths = _Cohort([]), []
         free_tokens = self.capacity_tokens - self.used_tokens
         for sequence, group in self._candidates():
-            lengths.append(len(sequence.tokens))
+            lengths.append(sequence.num_tokens)
             padded = max(lengths) * len(lengths)
             if self.running and padded > free_tokens:
                 break

@@ -2,7 +2,8 @@
 
 from itertools import count
 
-from ..sequence import Chunk, Sequence, Step
+from ..sequence import Sequence
+from ..step import Chunk, Step
 from .blocks import BLOCK_TOKENS, BlockPool, block_key, blocks_for
 from .scheduler import Scheduler, SequenceGroup
 
@@ -48,7 +49,7 @@ class PackedScheduler(Scheduler):
     def _reserve(self, sequence: Sequence) -> bool:
         """Take blocks for the tokens known now, leaving one for each running sequence to grow into."""
         reused = self._reuse_prefix(sequence)
-        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        missing = blocks_for(sequence.num_tokens) - len(sequence.blocks)
         if missing + len(self.running) > self.pool.free:
             self._release(sequence)
             return False
@@ -58,7 +59,7 @@ class PackedScheduler(Scheduler):
 
     def _grow(self) -> None:
         """Find room for each new token. The youngest gives way, so the oldest always ends."""
-        for sequence in [s for s in self.running if len(s.blocks) * BLOCK_TOKENS < len(s.tokens)]:
+        for sequence in [s for s in self.running if len(s.blocks) * BLOCK_TOKENS < s.num_tokens]:
             while sequence in self.running and not self.pool.free:
                 self.preempt(max(self.running, key=lambda other: (self.running[other].bulk, other.ticket)))
             if sequence in self.running:
@@ -70,7 +71,7 @@ class PackedScheduler(Scheduler):
         for sequence, group in self.running.items():
             if group.bulk != bulk:
                 continue
-            if len(sequence.tokens) - sequence.num_computed_tokens > 1:
+            if sequence.num_tokens - sequence.num_computed_tokens > 1:
                 prefilling.setdefault(group, []).append(sequence)
             elif budget:
                 budget -= self._take(chunks, sequence, 1)
@@ -84,7 +85,7 @@ class PackedScheduler(Scheduler):
         return budget
 
     def _take(self, chunks: list[Chunk], sequence: Sequence, budget: int) -> int:
-        start, end = sequence.num_computed_tokens, min(len(sequence.tokens), sequence.num_computed_tokens + budget)
+        start, end = sequence.num_computed_tokens, min(sequence.num_tokens, sequence.num_computed_tokens + budget)
         chunks.append(Chunk(sequence, start, end))
         # Published before it is computed: a layer writes the whole step's keys before it reads any,
         # so later chunks of this same step can share the block.

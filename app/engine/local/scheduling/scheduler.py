@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..sequence import Sequence, Step
+from ..sequence import Sequence
+from ..step import Step
 
 
 @dataclass(eq=False)
@@ -38,16 +39,19 @@ class Scheduler(ABC):
         self.groups.append(group)
         return group
 
-    def finish(self, sequence: Sequence) -> None:
-        group = self._stop(sequence)
-        if not group.running and not group.waiting:
-            self.groups.remove(group)
+    def add_forks(self, origin: Sequence, twins: list[Sequence]) -> None:
+        self.running[origin].waiting.extendleft(reversed(twins))
 
-    def cancel(self, group: SequenceGroup) -> None:
-        if group in self.groups:
-            for sequence in list(group.running):
-                self._stop(sequence)
-            self.groups.remove(group)
+    def finish(self, sequence: Sequence, group: SequenceGroup) -> None:
+        if sequence in self.running:
+            self._stop(sequence)
+        else:
+            group.waiting.remove(sequence)
+
+    def remove(self, group: SequenceGroup) -> None:
+        for sequence in list(group.running):
+            self._stop(sequence)
+        self.groups.remove(group)
 
     def preempt(self, sequence: Sequence) -> None:
         """Give up a sequence's memory. It keeps its tokens and results, and is recomputed later."""

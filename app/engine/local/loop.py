@@ -1,0 +1,102 @@
+"""Schedule, run, record: one step at a time, on whichever thread calls it."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from ...errors import LasttokenError, NonFiniteOutput
+from ..protocol import EngineStats, Event, Failure, Request
+from .outcome import Outcome, record
+from .runners.base import Runner
+from .scheduling.scheduler import Scheduler, SequenceGroup
+from .sequence import Decode, Sequence
+from .step import Step
+
+News = dict[Request, list[Event]]
+
+
+class Loop:
+    """The engine serves with it, and the parity check drives the very same code."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, decode: Decode | None = None) -> None:
+        self.scheduler = scheduler
+        self.stats = EngineStats(kv_capacity_tokens=scheduler.capacity_tokens)
+        self.groups: dict[Request, SequenceGroup] = {}
+        self._requests: dict[SequenceGroup, Request] = {}
+        self._runner = runner
+        self._decode = decode
+
+    def add(self, request: Request) -> None:
+        n = request.n
+        firsts = (Sequence(prompt, index * n, n - 1, self._decode) for index, prompt in enumerate(request.prompts))
+        group = self.groups[request] = self.scheduler.add(firsts, request.bulk)
+        self._requests[group] = request
+        self.stats.prompt_tokens += n * sum(len(prompt.tokens) for prompt in request.prompts)
+        self._update_gauges()
+
+    def fail(self, request: Request, error: LasttokenError) -> News:
+        if request not in self.groups:
+            return {}
+        self._remove(request)
+        self._update_gauges()
+        return {request: [Failure(error)]}
+
+    def prune(self, request: Request, rows: Collection[int]) -> News:
+        if not (group := self.groups.get(request)):
+            return {}
+        chosen = [sequence for sequence in (*group.running, *group.waiting) if sequence.row in rows]
+        for sequence in chosen:
+            sequence.prune()
+        ends = self._end_satisfied(group, chosen)
+        self._update_gauges()
+        return {request: ends} if ends else {}
+
+    def requests_in(self, step: Step) -> set[Request]:
+        return {self._requests[self.scheduler.running[chunk.sequence]] for chunk in step.chunks}
+
+    def run(self, step: Step) -> Outcome:
+        """The part that can fail."""
+        return record(step, self._runner.run(step))
+
+    def settle(self, step: Step, outcome: Outcome) -> News:
+        news: News = defaultdict(list)
+        groups = {chunk.sequence: self.scheduler.running[chunk.sequence] for chunk in step.chunks}
+        for sequence in outcome.broken:
+            self.scheduler.forget_prefixes()
+            if request := self._requests.get(groups[sequence]):
+                cause = f"the model gave a non-finite state or logits for row {sequence.row}; try a wider dtype"
+                news.update(self.fail(request, NonFiniteOutput(f"inputs: {cause}")))
+        for sequence, group in groups.items():
+            if request := self._requests.get(group):
+                twins = outcome.forks.get(sequence, [])
+                self.scheduler.add_forks(sequence, twins)
+                if events := outcome.events[sequence] + self._end_satisfied(group, [*twins, sequence]):
+                    news[request] += events
+
+        stats = self.stats
+        stats.steps += 1
+        stats.batch_rows += len(step.chunks)
+        stats.computed_tokens += sum(chunk.end - chunk.start for chunk in step.chunks)
+        stats.generated_tokens += outcome.generated
+        self._update_gauges()
+        return news
+
+    def _end_satisfied(self, group: SequenceGroup, sequences: list[Sequence]) -> list[Event]:
+        ended = [sequence for sequence in sequences if sequence.satisfied]
+        for sequence in ended:
+            self.scheduler.finish(sequence, group)
+        if not group.running and not group.waiting:
+            self._remove(self._requests[group])
+        return [sequence.end() for sequence in ended]
+
+    def _remove(self, request: Request) -> None:
+        group = self.groups.pop(request)
+        del self._requests[group]
+        self.scheduler.remove(group)
+
+    def _update_gauges(self) -> None:
+        stats, scheduler = self.stats, self.scheduler
+        stats.waiting = sum(len(group.waiting) for group in scheduler.groups)
+        stats.running = len(scheduler.running)
+        stats.kv_used_tokens = scheduler.used_tokens
+        stats.cached_tokens = scheduler.cached_tokens
+        stats.preemptions = scheduler.preemptions
