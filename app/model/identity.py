@@ -1,7 +1,7 @@
 """A cheap fingerprint of a model, the same under any name, path, sharding or serving precision."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,26 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from .spec import describe_config
+
 _SAMPLED_VALUES = 256
-_CONFIG_FIELDS = ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
+_SHAPE_FIELDS = ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
 
 
-def fingerprint(folder: Path, config: Any, vocabulary: dict[str, int]) -> str:
+def fingerprint(samples: Iterable[bytes], config: Any, vocabulary: dict[str, int]) -> str:
     """Stored with states and verifiers: a change to this recipe orphans them all."""
     text_config = config.get_text_config(decoder=True)
-    shape = [getattr(text_config, name, None) for name in _CONFIG_FIELDS]
-    digest = sha256(json.dumps([shape, sorted(vocabulary.items())]).encode())
+    shape = [getattr(text_config, name, None) for name in _SHAPE_FIELDS]
+    weights = sha256(json.dumps([shape, sorted(vocabulary.items())]).encode())
     # A set without names: saving a model again may rename tensors or drop a tied copy.
-    for sample in sorted({row.flatten()[:_SAMPLED_VALUES].float().numpy().tobytes() for row in _middle_rows(folder)}):
-        digest.update(sample)
-    return digest.hexdigest()[:16]
+    for sample in sorted(set(samples)):
+        weights.update(sample)
+    description = sha256(json.dumps(describe_config(text_config), sort_keys=True).encode())
+    return f"{weights.hexdigest()[:16]}-{description.hexdigest()[:8]}"
+
+
+def weight_samples(folder: Path) -> list[bytes]:
+    return [row.flatten()[:_SAMPLED_VALUES].float().numpy().tobytes() for row in _middle_rows(folder)]
 
 
 def _middle_rows(folder: Path) -> Iterator[torch.Tensor]:

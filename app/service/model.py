@@ -7,7 +7,7 @@ from transformers.utils import logging as transformers_logging
 from ..engine.local.build import EngineOptions, build_engine
 from ..engine.protocol import Engine
 from ..errors import LasttokenError, LoadFailed, one_line
-from ..model.identity import fingerprint
+from ..model.identity import fingerprint, weight_samples
 from ..model.loading import Checkpoint, ModelSource
 from ..model.text import TextCodec, load_tokenizer
 from ..settings import Settings
@@ -39,5 +39,5 @@ def open_model(settings: Settings) -> ServedModel:
         raise
     except Exception as error:
         raise LoadFailed(f"Cannot run the model {settings.model}: {one_line(error)}") from error
-    identity = fingerprint(checkpoint.folder, checkpoint.config, tokenizer.get_vocab())
+    identity = fingerprint(weight_samples(checkpoint.folder), checkpoint.config, tokenizer.get_vocab())
     return ServedModel(engine, codec, identity, checkpoint.revision)

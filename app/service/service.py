@@ -7,6 +7,7 @@ from typing import Any
 from .. import __version__
 from ..engine.protocol import EngineStats
 from ..errors import InvalidInput, Overloaded
+from ..fingerprints import same_model
 from ..schemas import PredictRequest, parse
 from ..settings import Settings
 from ..verifiers.verifier import Verifier, Verifiers
@@ -95,7 +96,7 @@ class Service:
         if name is None:
             return None
         verifier = self._verifiers.get(name)
-        if verifier.fingerprint != self._identity["fingerprint"]:
+        if not same_model(verifier.fingerprint, self._identity["fingerprint"]):
             raise InvalidInput(
                 f"parameters.verifier: {name} was trained for another model ({verifier.model}, fingerprint "
                 f"{verifier.fingerprint}); this one has the fingerprint {self._identity['fingerprint']}"

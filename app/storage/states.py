@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import combinations, islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ..errors import InvalidInput
+from ..fingerprints import same_model
 from ..schemas import Position, describe
 from .files import MANIFEST, read_manifest
 
@@ -61,7 +62,7 @@ class Origin(BaseModel):
 
     def differs_from(self, other: "Origin") -> str | None:
         """Why states of the two cannot be mixed. A model's name says nothing."""
-        if self.fingerprint != other.fingerprint:
+        if not same_model(self.fingerprint, other.fingerprint):
             return f"different models, {self.model} ({self.fingerprint}) and {other.model} ({other.fingerprint})"
         for name in ("position", "final_norm", "dtype"):
             if getattr(self, name) != getattr(other, name):
@@ -166,6 +167,8 @@ def common_layers(stores: Sequence[StateStore]) -> list[int]:
     for store in stores:
         if not store.manifest.complete:
             raise InvalidInput(f"{store.path} is not finished: resume the run that writes it")
-        if difference := stores[0].origin.differs_from(store.origin):
-            raise InvalidInput(f"{stores[0].path} and {store.path} cannot be mixed: {difference}")
+    # Each pair, since a fingerprint with no description matches two that differ.
+    for first, second in combinations(stores, 2):
+        if difference := first.origin.differs_from(second.origin):
+            raise InvalidInput(f"{first.path} and {second.path} cannot be mixed: {difference}")
     return sorted(set.intersection(*(set(store.layers) for store in stores)))

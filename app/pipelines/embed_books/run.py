@@ -12,6 +12,7 @@ import torch
 
 from ...client import decode_states
 from ...errors import Conflict, InvalidInput, LoadFailed
+from ...fingerprints import same_model
 from ...model.text import load_tokenizer
 from ...storage.files import atomic_write
 from ...training.inverter.books import Book, Origin, read_books, write_books
@@ -107,5 +108,6 @@ def _embed(texts: list[str], start: int, origin: Origin, parts: Path, context: C
 def _require_same(output: Path, chunks: dict[str, list[str]], origin: Origin) -> None:
     """A resumed run may find its finished work, but must not replace another's."""
     books = read_books(output)
-    if books[0].origin.fingerprint != origin.fingerprint or {book.name: book.chunks_text for book in books} != chunks:
+    same_chunks = {book.name: book.chunks_text for book in books} == chunks
+    if not (same_chunks and same_model(books[0].origin.fingerprint, origin.fingerprint)):
         raise Conflict(f"{output} was made from other books, settings or model: set overwrite to replace it")

@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ...errors import InvalidInput, NotFound
+from ...fingerprints import same_model
 from ...schemas import Strict, parse
 from ...storage.files import atomic_write, check_version
 
@@ -107,6 +108,6 @@ def _book(entry: Any, unnamed: str, path: Path) -> Book:
 def _require_alike(first: Book, book: Book) -> None:
     if (width := book.embeddings.shape[1]) != first.embeddings.shape[1]:
         raise InvalidInput(f"its embeddings are {width} wide, and those of book 1 are {first.embeddings.shape[1]}")
-    if book.origin.fingerprint != first.origin.fingerprint:
+    if not same_model(book.origin.fingerprint, first.origin.fingerprint):
         models = [each.origin.model or "an unnamed model" for each in (book, first)]
         raise InvalidInput(f"it was embedded by {models[0]}, and book 1 by a different model, {models[1]}")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InvalidInput
+from ...fingerprints import same_model
 from .books import Origin
 
 _FORMS = "a /predict reply, a JSON list of numbers, a list of such lists, or a .npy array"
@@ -35,7 +36,7 @@ def read_vectors(content: bytes, origin: Origin) -> NDArray[np.float32]:
 def _states_of(reply: dict[str, Any], origin: Origin) -> list[Any]:
     if "hidden" not in reply:
         raise InvalidInput(f"The reply has no hidden states: {json.dumps(reply):.200}")
-    if origin.fingerprint and reply.get("fingerprint", origin.fingerprint) != origin.fingerprint:
+    if origin.fingerprint and not same_model(reply.get("fingerprint", origin.fingerprint), origin.fingerprint):
         raise InvalidInput(
             f"The states are from {reply.get('model')!a:.200}, and this inverter was trained on those of "
             f"a different model, {origin.model!a}"
