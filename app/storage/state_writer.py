@@ -14,7 +14,20 @@ from numpy.typing import NDArray
 
 from ..errors import Conflict, InvalidInput
 from .files import MANIFEST, write_manifest
-from .states import FLOAT, FORMAT, PROMPT, ROWS, VERSION, Extent, Manifest, Origin, Sample, StateStore, layer_file
+from .states import (
+    FLOAT,
+    FORMAT,
+    GREEDY,
+    PROMPT,
+    ROWS,
+    VERSION,
+    Extent,
+    Manifest,
+    Origin,
+    Sample,
+    StateStore,
+    layer_file,
+)
 
 
 class StoreWriter:
@@ -74,6 +87,8 @@ class StoreWriter:
         self._open.close()
 
     def _lock(self) -> None:
+        if self.path.name == GREEDY and self.path.is_symlink():
+            raise Conflict(f"{self.path} is a link, where the store needs a folder of its own")
         self.path.mkdir(parents=True, exist_ok=True)
         folder = os.open(self.path, os.O_RDONLY)
         self._open.callback(os.close, folder)
@@ -98,6 +113,8 @@ class StoreWriter:
         self.commit()
         for path in old:
             path.unlink()
+        if (self.path / GREEDY / MANIFEST).exists():
+            StoreWriter(self.path / GREEDY, {}).__exit__()  # empties it
 
     def _write(self, name: str, data: bytes) -> None:
         extent = self.manifest.files[name]

@@ -2,6 +2,7 @@
 
 `rows.jsonl` holds a line per sample, and `layer_<n>.f32` and `prompt.f32` a little-endian float32 row per sample.
 The files only grow. `manifest.json` says how much of each is valid, so what a killed writer left behind is never read.
+Where the answers were sampled, `greedy/` is a store of its own, with the greedy answer to each of the same questions.
 """
 
 import os
@@ -22,7 +23,7 @@ from ..schemas import Position, describe
 from .files import MANIFEST, read_manifest
 
 FORMAT, VERSION = "lasttoken state store", 1
-ROWS, PROMPT = "rows.jsonl", "prompt.f32"
+ROWS, PROMPT, GREEDY = "rows.jsonl", "prompt.f32", "greedy"
 FLOAT = np.dtype("<f4")
 
 
@@ -42,6 +43,7 @@ class Sample(BaseModel):
     mean_logprob: float | None = Field(None, allow_inf_nan=False)
     question: str | None = None
     vote: str | None = Field(None, description="What a majority vote counts it as. Unset, its text.")
+    generated: bool | None = Field(None, description="The model wrote it. Unset, the writer did not say.")
 
     @model_validator(mode="after")
     def _cut_off_has_no_label(self) -> Self:
@@ -95,6 +97,10 @@ class Manifest(BaseModel):
             raise InvalidInput(f"{folder / MANIFEST} is damaged: {describe(error.errors())}") from None
 
 
+def holds_rows(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and Manifest.read(folder).origin is not None
+
+
 class StateStore:
     """`StateStore(path).hidden` is the last layer as a read-only, memory-mapped `[rows, width]` array."""
 
@@ -134,6 +140,12 @@ class StateStore:
     def prompt_hidden(self) -> NDArray[np.float32] | None:
         """The last layer at the end of each sample's prompt."""
         return self._mapped(PROMPT) if PROMPT in self.manifest.files else None
+
+    @property
+    def greedy(self) -> "StateStore | None":
+        """The greedy answers to the questions that were sampled for."""
+        folder = self.path / GREEDY
+        return StateStore(folder) if holds_rows(folder) and not folder.is_symlink() else None
 
     def layer(self, layer: int) -> NDArray[np.float32]:
         """Numbered as transformers' `hidden_states`, negatives allowed."""

@@ -7,8 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from ...storage.states import Sample
+from ...verifiers.forms import after_reasoning, normal_form
 from .examples import Example
-from .grading import after_reasoning, is_right, normal_form
+from .grading import is_right
 from .settings import CollectSettings
 
 SAMPLES_PER_REQUEST = 32
@@ -33,7 +34,8 @@ def request(batch: list[Example], settings: CollectSettings, with_prompt_state: 
     elif kind == "answer":
         parameters["answers"] = [example.text for example in batch]
     parameters["return_prompt_state"] = with_prompt_state
-    return {"inputs": [example.prompt for example in batch], "parameters": parameters}
+    inputs = [example.prompt if kind == "text" else settings.input_for(example.prompt) for example in batch]
+    return {"inputs": inputs, "parameters": parameters}
 
 
 def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSettings) -> list[Sample]:
@@ -54,6 +56,7 @@ def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSet
                 mean_logprob=fmean(logprobs) if logprobs else None,
                 question=example.question,
                 vote=answer,
+                generated=generated,
             )
         )
     return samples

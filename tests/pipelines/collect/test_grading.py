@@ -1,6 +1,7 @@
 import pytest
 
-from lasttoken.pipelines.collect.grading import after_reasoning, is_right, normal_form, reference_form
+from lasttoken.pipelines.collect.grading import is_right, reference_form
+from lasttoken.verifiers.forms import after_reasoning, normal_form
 
 
 @pytest.mark.parametrize(

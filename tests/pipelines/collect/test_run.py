@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -88,9 +89,11 @@ def test_each_kind_of_row_holds_the_stock_models_states(smol_server, tmp_path):
 
 def test_the_template_position_and_norm_reach_the_model(job, tiny):
     settings = {"prompt_template": "Q: {question}", "position": "text", "final_norm": False, "layers": [1]}
-    store = job(rows=[{"question": "Why?", "answer": "So.", "label": 1}], **settings)
+    store = job(rows=[{"question": "Why?", "answer": "So.", "label": 1}], system_prompt="Be brief.", **settings)
     stock = Stock.of(tiny)
-    states = stock.states(stock.chat_ids("Q: Why?") + stock.tokenizer.encode("So.", add_special_tokens=False))
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q: Why?"}]
+    prompt = stock.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    states = stock.states(prompt + stock.tokenizer.encode("So.", add_special_tokens=False))
     assert difference(store.layer(1)[0], states[1][-1]) < TOLERANCE
     assert (store.origin.position, store.origin.final_norm, store.samples[0].question) == ("text", False, "Why?")
 
@@ -105,6 +108,24 @@ def test_a_resume_changes_nothing(job, monkeypatch):
     watcher = StopAfter()
     assert_same(job(resume=True, concurrency=1, watcher=watcher), whole)
     assert watcher.seen == [64, 96, 128, 160]
+    assert_same(job(resume=True).greedy, whole.greedy)
+
+
+def test_sampled_answers_come_with_the_greedy_one(job, tmp_path):
+    rows = [{"text": "A cat sat.", "label": 1}, *QUESTIONS[:9]]
+    plain = job("plain", rows=QUESTIONS[:9], n=1, system_prompt="Be brief.")
+    sampled = job(rows=rows, system_prompt="Be brief.")
+    assert (len(sampled), plain.greedy) == (37, None)
+    assert [each.text for each in sampled.greedy] == [each.text for each in plain]
+    assert difference(sampled.greedy.hidden, plain.hidden) < TOLERANCE
+
+    shutil.rmtree(tmp_path / "store/greedy")
+    manifest = json.loads((tmp_path / "store/manifest.json").read_text())
+    del manifest["settings"]["top_p"]
+    (tmp_path / "store/manifest.json").write_text(json.dumps(manifest))
+    resumed = job(rows=rows, system_prompt="Be brief.", resume=True)
+    assert (len(resumed), len(resumed.greedy), resumed.greedy.manifest.complete) == (37, 9, True)
+    assert job(rows=rows, n=1, overwrite=True).greedy is None
 
 
 def test_a_row_that_the_model_refuses_is_named_and_can_be_corrected(job, tmp_path):

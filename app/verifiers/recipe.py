@@ -1,0 +1,79 @@
+"""How a verifier's training answers were asked for. Its scores hold for answers that are asked for in the same way."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ..schemas import FilledText, Integer, Number, Parameters, Strict
+from .forms import Grading
+
+Mode = Literal["generate", "embed"]
+
+SAMPLING_TEMPERATURE = 0.8
+_NOT_FOR_PREDICT = {"prompt_template", "system_prompt", "grading", "mode"}
+_FOR_EMBED = {"chat", "enable_thinking", "stop", "max_length"}
+
+
+def _as_in_predict(name: str) -> Any:
+    return Parameters.model_fields[name]
+
+
+class Recipe(Strict):
+    """The settings of `collect` that decide an answer and its state."""
+
+    prompt_template: FilledText | None = Field(
+        None, description="Wraps each row; {question} or {text} stands for the row's own."
+    )
+    system_prompt: FilledText | None = Field(None, description="A system turn before each question.")
+    grading: Grading = Field("contains", description="How a generated answer is compared with the references.")
+    mode: Mode | None = Field(None, description="Default: embed the rows that have a label, and generate the rest.")
+
+    n: Integer = _as_in_predict("n")
+    max_new_tokens: Integer = Field(256, ge=1, description="An answer cut off here gets no label.")
+    temperature: Number | None = Field(None, ge=0, description="Default: 0.8 when n is above 1, else 0.")
+    top_p: Number | None = _as_in_predict("top_p")
+    top_k: Integer | None = _as_in_predict("top_k")
+    repetition_penalty: Number | None = _as_in_predict("repetition_penalty")
+    stop: list[FilledText] = _as_in_predict("stop")
+    truncate: Integer | None = _as_in_predict("truncate")
+    max_length: Integer = _as_in_predict("max_length")
+    chat: bool | None = Field(None, description="Wrap a question as a user turn. Default: if there is a template.")
+    enable_thinking: bool | None = _as_in_predict("enable_thinking")
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _prompt_can_be_built(self) -> Self:
+        if self.prompt_template and "{question}" not in self.prompt_template and "{text}" not in self.prompt_template:
+            raise ValueError("prompt_template needs {question} or {text}")
+        if self.system_prompt and self.chat is False:
+            raise ValueError("system_prompt needs chat; without it, put that text in prompt_template")
+        return self
+
+    @staticmethod
+    def among(settings: Mapping[str, Any]) -> "Recipe | None":
+        """From a store's settings. A store that `collect` did not write has none."""
+        if "prompt_template" not in settings:
+            return None
+        return Recipe.model_validate({name: settings[name] for name in Recipe.model_fields.keys() & settings.keys()})
+
+    @property
+    def sampling_temperature(self) -> float:
+        return (SAMPLING_TEMPERATURE if self.n > 1 else 0) if self.temperature is None else self.temperature
+
+    def input_for(self, prompt: str) -> str | list[dict[str, str]]:
+        """A question that is already inside the template, as an input of `/predict`."""
+        if not self.system_prompt:
+            return prompt
+        return [{"role": "system", "content": self.system_prompt}, {"role": "user", "content": prompt}]
+
+    def parameters(self, mode: Mode) -> dict[str, Any]:
+        """For `/predict`."""
+        if mode == "embed":
+            return self.model_dump(include=_FOR_EMBED, exclude_none=True) | {"mode": mode}
+        own = self.model_dump(include=Recipe.model_fields.keys() - _NOT_FOR_PREDICT - {"max_length"}, exclude_none=True)
+        return own | {"mode": mode, "temperature": self.sampling_temperature}
