@@ -2,9 +2,16 @@
 
 
 class LasttokenError(Exception):
-    """A failure whose message is written for the user."""
+    """A failure whose message is written for the user. `field` is the part of the request that it is about."""
 
     error_type = "error"
+
+    def __init__(self, message: str = "", field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+    def __str__(self) -> str:
+        return f"{self.field}: {super().__str__()}" if self.field else super().__str__()
 
 
 class InvalidInput(LasttokenError, ValueError):

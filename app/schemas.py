@@ -1,7 +1,9 @@
 """The request and reply of `/predict`."""
 
+import dataclasses
+import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -13,11 +15,15 @@ from pydantic import (
     StrictInt,
     Tag,
     ValidationError,
+    ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError, from_json
 
 from .errors import InvalidInput
+from .sampling import Options
 
 Position = Literal["final", "text", "prompt"]
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
@@ -40,6 +46,14 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _plain_json(value: Any) -> Any:
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError):
+        raise ValueError("Input should be JSON, with no NaN, infinity or lone surrogate") from None
+    return value
+
+
 def _shape(value: Any) -> str | None:
     """Picks a union's member up front, so that an error speaks of one shape and not of all."""
     if isinstance(value, str):
@@ -59,26 +73,115 @@ Text = Annotated[str, AfterValidator(_encodable)]
 FilledText = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
 TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_not_boolean)]
+TokenId = Annotated[Integer, Field(ge=0)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_plain_json)]
+Neutral = dict[str, list[Any]]
 
 
 class Strict(BaseModel):
-    """Unknown keys are errors, and null means the default."""
+    """Unknown keys are errors, unless they are null. Null means the default."""
 
     model_config = ConfigDict(extra="forbid")
 
+    neutral_values: ClassVar[Neutral] = {}
+    """Other servers' options that cannot be honoured, with the values at which they ask for nothing."""
+    ignored: ClassVar[set[str]] = set()
+    """Labels and hints, which ask nothing of the model at any value."""
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
+    def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        kept = {}
+        for name, value in data.items():
+            if value is None or name in cls.ignored:
+                continue
+            if (neutral := cls.neutral_values.get(name)) is None:
+                kept[name] = value
+            elif value not in neutral:
+                hint = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
+                kind = PydanticCustomError("unsupported", f"not supported; leave it out{hint}")
+                raise ValidationError.from_exception_data(name, [{"type": kind, "loc": (name,), "input": value}])
+        return cls.respelt(kept)
+
+    @classmethod
+    def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """The place to turn other clients' spellings into this model's."""
+        return data
+
+
+class TextPart(Strict):
+    neutral_values: ClassVar[Neutral] = {"annotations": [[]], "citations": [[]], "logprobs": [[]]}
+    ignored: ClassVar[set[str]] = {"cache_control", "prompt_cache_breakpoint", "id", "index"}
+
+    type: Literal["text", "input_text", "output_text"] = "text"
+    text: Text
+
+    @classmethod
+    def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if not str(kind := data.get("type", "text")).endswith("text"):
+            raise ValueError(f"{kind!a:.60} parts are not supported, only text")
+        return data
+
+
+class CalledFunction(Strict):
+    neutral_values: ClassVar[Neutral] = {"description": [""]}
+    ignored: ClassVar[set[str]] = {"parsed_arguments"}
+
+    name: FilledText
+    arguments: JsonObject = {}
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any])
+    @classmethod
+    def _templates_take_an_object(cls, value: Any) -> Any:
+        return from_json(value or "{}") if isinstance(value, str) else value
+
+
+class ToolCall(Strict):
+    ignored: ClassVar[set[str]] = {"index", "provider_specific_fields"}
+
+    id: Text | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
 
 
 class Message(Strict):
+    """It takes a reply as any client holds it, so that the reply can be sent back as history."""
+
+    neutral_values: ClassVar[Neutral] = {
+        "function_call": [],
+        "audio": [],
+        "refusal": [""],
+        "prefix": [False],
+        "type": ["text", "message"],
+        **{name: [[]] for name in ("annotations", "images", "thinking_blocks", "reasoning_details")},
+    }
+    ignored: ClassVar[set[str]] = {"parsed", "provider_specific_fields", "cache_control", "id"}
+
     role: FilledText
-    content: Text
+    content: Annotated[list[TextPart], Field(fail_fast=True)]
     name: Text | None = None
-    reasoning_content: Text | None = None
+    reasoning_content: Text | None = Field(None, description="Also read as reasoning.")
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: Text | None = None
+
+    @classmethod
+    def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if "reasoning" in data:
+            data.setdefault("reasoning_content", data.pop("reasoning"))
+        return {"content": ""} | data if data.get("role") == "assistant" else data
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
+    @classmethod
+    def _a_string_is_one_part(cls, value: Any) -> Any:
+        return [{"text": value}] if isinstance(value, str) else value
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(
+            exclude={"content"} if self.tool_calls else {"content", "tool_calls"}, exclude_none=True
+        )
+        return message | {"content": "\n".join(part.text for part in self.content)}
 
 
 Input = Annotated[
@@ -92,19 +195,117 @@ Answer = Annotated[
 ]
 
 
-class Parameters(Strict):
+def _declared_options() -> dict[str, Any]:
+    """`sampling.Options` as fields of a request, in which an option that is left out stays unset."""
+    bias = dict[TokenId, Annotated[Number, Field(ge=-100, le=100)]]
+    optional: dict[Any, Any] = {float: Number, int: Integer, Mapping[int, float]: bias}
+    return {
+        option.name: (list[FilledText], Field([], fail_fast=True, **option.metadata))
+        if option.type == tuple[str, ...]
+        else (optional[option.type] | None, Field(None, **option.metadata))
+        for option in dataclasses.fields(Options)
+    }
+
+
+def _response_format(given: dict[str, Any]) -> dict[str, Any]:
+    """Any client's way to ask for JSON, in OpenAI's."""
+    given = {name: value for name, value in given.items() if value is not None}
+    kind = given.pop("type", None)
+    if kind not in ("text", "json_object", "json_schema", "json"):
+        raise ValueError(f'type should be "text", "json_object" or "json_schema", got {kind!a:.60}')
+    if kind == "text" and not given:
+        return {"type": "text"}
+    if kind == "text" or len(given) > 1 or given.keys() - {"json_schema", "schema", "value"}:
+        raise ValueError(f"type {kind} does not go with {', '.join(given)!a:.200}")
+    if not given and kind != "json_schema":
+        return {"type": "json_object"}
+    schema = next(iter(given.values()), None)
+    if "json_schema" in given or (kind == "json_schema" and isinstance(schema, dict) and "schema" in schema):
+        schema = schema.get("schema") if isinstance(schema, dict) else None
+    if not isinstance(schema := from_json(schema) if isinstance(schema, str) else schema, dict):
+        raise ValueError("json_schema.schema should be a JSON schema, as an object")
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+if TYPE_CHECKING:
+
+    class _DeclaredOptions(Strict):
+        temperature: float | None = None
+        stop: list[str] = []
+else:
+    _DeclaredOptions = create_model("DeclaredOptions", __base__=Strict, **_declared_options())
+
+
+class SamplingOptions(_DeclaredOptions):
+    """What every way to generate takes: the engines' options, and those that the service works out for them."""
+
+    stop_token_ids: list[TokenId] | None = Field(None, fail_fast=True, description="More tokens that end an answer.")
+    ignore_eos: bool | None = Field(None, description="The model's own end tokens do not end the answer.")
+    response_format: Annotated[JsonObject, AfterValidator(_response_format)] | None = Field(
+        None, description='{"type": "json_object"}, or {"type": "json_schema", "json_schema": {"schema": ...}}.'
+    )
+
+    @field_validator("stop", mode="before", json_schema_input_type=list[FilledText] | FilledText)
+    @classmethod
+    def _one_string_is_one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that an answer must follow."""
+        if not self.response_format or self.response_format["type"] == "text":
+            return None
+        return self.response_format.get("json_schema", {}).get("schema", {"type": "object"})
+
+
+class Function(Strict):
+    name: FilledText
+    description: Text | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = Field(None, description="Not enforced: the reply warns of that.")
+
+
+class Tool(Strict):
+    ignored: ClassVar[set[str]] = {"cache_control"}
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class TemplateOptions(Strict):
+    """How messages become a prompt."""
+
+    chat_template_kwargs: JsonObject = Field({}, description="Variables for the chat template.")
+    continue_final_message: bool = Field(False, description="The answer goes on from the last message's text.")
+    add_generation_prompt: bool | None = Field(None, description="Open the model's turn. Default: to answer in it.")
+    tools: list[Tool] = Field([], fail_fast=True, description="For a model that declares how it calls them.")
+
+    @field_validator("add_generation_prompt")
+    @classmethod
+    def _continue_or_open(cls, wanted: bool, info: ValidationInfo) -> bool:
+        if wanted and info.data.get("continue_final_message"):
+            raise ValueError("cannot be true together with continue_final_message")
+        return wanted
+
+
+class Parameters(TemplateOptions, SamplingOptions):
+    neutral_values: ClassVar[Neutral] = {
+        "watermark": [False],
+        "decoder_input_details": [False],
+        "top_n_tokens": [0],
+        "adapter_id": [],
+        "num_beams": [1],
+    }
+
     mode: Literal["generate", "embed"] = Field("generate", description="embed returns the state of the given text.")
     max_new_tokens: Integer = Field(16384, ge=0, description="Bounded by the room left in the context.")
     max_length: Integer = Field(32768, ge=1, description="embed keeps the first so many tokens.")
     n: Integer = Field(1, ge=1, description="Answers per input.")
-    temperature: Number = Field(0, ge=0, description="0 is greedy.")
+    best_of: Integer = Field(1, ge=1, description="Draws so many, and returns the n with the best score or logprob.")
     chat: bool = Field(True, description="Wrap a string as a user turn. Unset, only if the model has a template.")
     enable_thinking: bool | None = Field(None, description="Handed to the chat template.")
-    top_p: Number | None = Field(None, gt=0, le=1)
-    top_k: Integer | None = Field(None, ge=0, description="0 is off.")
-    repetition_penalty: Number | None = Field(None, gt=0)
+    add_special_tokens: bool = Field(True, description="false adds no begin or closing token to a raw string.")
     seed: Seed | list[Seed] | None = Field(None, description="One for the request, or one per input.")
-    stop: list[FilledText] = Field([], description="Strings that end an answer and are left out of it.")
     answers: list[Answer] | None = Field(None, description="embed only: one per input, as if the model wrote it.")
     position: Position = Field("final", description="Which token's state is returned.")
     layers: list[Integer] = Field([], description="More states, numbered as transformers' hidden_states.")
@@ -118,8 +319,18 @@ class Parameters(Strict):
     details: bool = Field(False, description="Adds text-generation details for a single string.")
     return_full_text: bool = Field(False, description="generated_text starts with the input.")
     truncate: Integer | None = Field(None, ge=1, description="generate keeps the last so many prompt tokens.")
+    keep_begin_token: bool | None = Field(None, description="truncate cuts after the begin token, and keeps it.")
 
-    @field_validator("stop", "answers", mode="before")
+    @classmethod
+    def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for theirs, ours in (("stop_sequences", "stop"), ("grammar", "response_format")):  # InferenceClient's
+            if (value := data.pop(theirs, None)) and data.get(ours):
+                raise ValueError(f"{theirs} is another name for {ours}: give one of them")
+            if value:
+                data[ours] = value
+        return data
+
+    @field_validator("answers", mode="before")
     @classmethod
     def _one_string_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
@@ -128,16 +339,23 @@ class Parameters(Strict):
     def _fit_the_mode(self) -> Self:
         if self.mode == "generate" and self.answers is not None:
             raise ValueError('answers needs "mode": "embed"')
-        if self.mode == "embed" and self.n > 1:
-            raise ValueError("n must be 1 in embed mode, where each input has one state")
+        if self.mode == "embed" and self.drawn > 1:
+            name = "n" if self.n > 1 else "best_of"
+            raise ValueError(f"{name} must be 1 in embed mode, where each input has one state")
         return self
 
     @property
     def sampling_temperature(self) -> float:
-        return 1.0 if self.do_sample and "temperature" not in self.model_fields_set else self.temperature
+        return float(bool(self.do_sample)) if self.temperature is None else self.temperature
+
+    @property
+    def drawn(self) -> int:
+        """The answers that are generated for each input, of which `n` are returned."""
+        return max(self.n, self.best_of)
 
 
 class PredictRequest(Strict):
+    ignored: ClassVar[set[str]] = {"model", "options"}  # the Hub's clients name a model, and how to wait for it
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [
@@ -199,21 +417,27 @@ def input_seeds(seed: int | list[int], count: int) -> list[int]:
     return seed if isinstance(seed, list) else [(seed + index * _SEED_STRIDE) % 2**64 for index in range(count)]
 
 
+def refusal(errors: Sequence[Mapping[str, Any]]) -> InvalidInput:
+    """One line that names each bad field. The error's own field is the first."""
+    (field, message), *others = map(_named, errors[:_SHOWN_ERRORS])
+    return InvalidInput("; ".join([message, *map(": ".join, others)]), field)
+
+
 def describe(errors: Sequence[Mapping[str, Any]]) -> str:
-    """One line that names each bad field."""
-    lines = []
-    for error in errors[:_SHOWN_ERRORS]:
-        parts = [part for part in error["loc"] if not str(part).startswith(("<", "function-", "list["))]
-        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
-        message = "unknown field" if error["type"] == "extra_forbidden" else error["msg"].removeprefix("Value error, ")
-        if error["type"] in ("literal_error", "string_unicode"):
-            message += f", got {error['input']!a:.60}"
-        lines.append(f"{field[:200] or 'body'}: {message}")
-    return "; ".join(lines)
+    return str(refusal(errors))
+
+
+def _named(error: Mapping[str, Any]) -> tuple[str, str]:
+    parts = [part for part in error["loc"] if not str(part).startswith(("<", "function-", "list[", "[key]"))]
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
+    message = "unknown field" if error["type"] == "extra_forbidden" else error["msg"].removeprefix("Value error, ")
+    if error["type"] in ("literal_error", "string_unicode"):
+        message += f", got {error['input']!a:.60}"
+    return field[:200] or "body", message
 
 
 def parse(model: type[_Model], data: Any) -> _Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise InvalidInput(describe(error.errors())) from None
+        raise refusal(error.errors()) from None

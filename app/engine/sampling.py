@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from ..model.grammar import Grammar
+from ..sampling import Options
+
 
 @dataclass(frozen=True)
-class Sampling:
+class Sampling(Options):
     max_new_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    repetition_penalty: float = 1.0
-    stop: tuple[str, ...] = ()
+    grammar: Grammar | None = None

@@ -16,15 +16,15 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from ..client.parts import Parts
 from ..errors import ContextExceeded, InvalidInput
-from ..schemas import PredictRequest, parse
+from ..schemas import PredictRequest, SamplingOptions, parse
 from .backend import Backend
 from .recording import Answer, Spool
 from .settings import EvalSettings
 
 Ids = list[int]
 _ROWS_PER_PART = 256
-_SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
-_NEUTRAL = {"num_beams": 1, "top_k": -1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+_SAMPLING = SamplingOptions.model_fields.keys() - {"stop"}  # a task names its own `until`
+_NEUTRAL = {"num_beams": 1}
 
 
 class RecordingLM(TemplateLM):

@@ -1,7 +1,6 @@
 """Gives each kind of failure its status code, and each protocol its error shape."""
 
 import logging
-import re
 import traceback
 from http import HTTPStatus
 from typing import Any
@@ -13,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from .. import errors
-from ..schemas import describe
+from ..schemas import refusal
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,6 @@ _OPENAI_CODES: dict[type, str] = {
     errors.ContextExceeded: "context_length_exceeded",
     errors.Unauthorized: "invalid_api_key",
 }
-_NAMED_FIELD = re.compile(r"[\w.\[\]]+(?=: )")
 
 
 class Error(BaseModel):
@@ -58,15 +56,16 @@ def speaks_openai(path: str) -> bool:
 
 def render(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body that tell a caller of `path` about the error."""
+    if isinstance(error, RequestValidationError):
+        error = refusal(error.errors())
     status, kind, message = _classify(error)
     message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     if not speaks_openai(path):
         return status, Error(error=message, error_type=kind).model_dump()
-    field = _NAMED_FIELD.match(message)
     detail = OpenAIErrorDetail(
         message=message,
         type=_OPENAI_TYPES.get(status, "invalid_request_error"),
-        param=field[0] if field else None,
+        param=getattr(error, "field", None),
         code=_OPENAI_CODES.get(type(error), kind),
     )
     return 400 if status == 422 else status, OpenAIError(error=detail).model_dump()
@@ -78,8 +77,6 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
 
 
 def _classify(error: Exception) -> tuple[int, str, str]:
-    if isinstance(error, RequestValidationError):
-        error = errors.InvalidInput(describe(error.errors()))
     if isinstance(error, errors.LasttokenError):
         return next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), error.error_type, str(error)
     if isinstance(error, HTTPException):

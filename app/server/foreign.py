@@ -1,12 +1,10 @@
 """What requests in other people's protocols have in common."""
 
-import json
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
-from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import Discriminator, Field, Tag
 
-from ..schemas import FilledText, Strict, TokenIds
+from ..schemas import FilledText, TokenIds
 
 
 def _shape(value: Any) -> str | None:
@@ -31,23 +29,3 @@ Texts = Annotated[
 
 def as_inputs(texts: Texts) -> list[Any]:
     return [texts] if _shape(texts) in ("<text>", "<ids>") else list(texts)
-
-
-class ForeignRequest(Strict):
-    """An option that cannot be honoured passes only as null or at a value that asks for nothing."""
-
-    neutral_values: ClassVar[dict[str, list[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for name, neutral in cls.neutral_values.items():
-            if data.get(name) not in (None, *neutral):
-                hint = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
-                refusal = PydanticCustomError("unsupported", f"not supported; leave it out{hint}")
-                raise ValidationError.from_exception_data(
-                    name, [{"type": refusal, "loc": (name,), "input": data[name]}]
-                )
-        return {name: value for name, value in data.items() if name not in cls.neutral_values}

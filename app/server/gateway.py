@@ -1,6 +1,7 @@
 """Carries a request from its socket to the service and back. Routers only translate."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -147,7 +148,8 @@ class Gateway:
             raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
 
     def _reply(self, exchange: Exchange, call: "Call") -> Response:
-        self._record(exchange, call)
+        with _naming_inputs(exchange.inputs_name):
+            self._record(exchange, call)
         return json_response(exchange.reply(call))
 
     async def _events(
@@ -210,7 +212,6 @@ def _naming_inputs(name: str) -> Iterator[None]:
     try:
         yield
     except InvalidInput as error:
-        message = str(error).removeprefix("parameters.")
-        if name != "inputs":
-            error.args = (name + message.removeprefix("inputs") if message.startswith("inputs") else message,)
+        if error.field and name != "inputs":
+            error.field = re.sub(r"^inputs", name, error.field.removeprefix("parameters."))
         raise

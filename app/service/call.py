@@ -3,14 +3,15 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from statistics import fmean
 from typing import Any
 
 from ..engine.protocol import Engine, Event, Failure, NewToken, RowEnd
 from ..errors import LasttokenError
 from .planning import Plan
-from .reply import build_reply, verifier_warning
-from .results import Delta, Row
-from .rows import describe_token, read_row
+from .reply import build_reply
+from .results import Delta, Row, Token
+from .rows import TokenDescriber, read_row
 
 
 class Call:
@@ -28,11 +29,12 @@ class Call:
         self._identity = identity
         self._on_progress = on_progress
         self._submitted_at = time.monotonic()
-        self._tokens: list[list[NewToken]] = [[] for _ in range(len(plan.inputs) * plan.parameters.n)]
+        self._tokens: list[list[NewToken]] = [[] for _ in range(len(plan.inputs) * plan.parameters.drawn)]
         self._ends: dict[int, RowEnd] = {}
         self._error: LasttokenError | None = None
         self._rows: dict[int, Row] = {}
         self._streamed = dict.fromkeys(range(len(self._tokens)), 0)  # tokens handed out, for each unfinished row
+        self._describers: dict[int, TokenDescriber] = {}
         engine.submit(plan.engine_request, self._hear)
 
     @property
@@ -42,7 +44,12 @@ class Call:
 
     @property
     def warning(self) -> str | None:
-        return verifier_warning(self._plan)
+        return self._plan.warning
+
+    @property
+    def generated_tokens(self) -> int:
+        """In all rows, those that `best_of` left out too."""
+        return sum(map(len, self._tokens))
 
     def cancel(self) -> None:
         self._engine.cancel(self._plan.engine_request)
@@ -50,7 +57,11 @@ class Call:
     def rows(self) -> list[Row]:
         self.done.result()
         self._raise_failure()
-        return [self._row(index) for index in range(len(self._tokens))]
+        n, drawn, indices = self._plan.parameters.n, self._plan.parameters.drawn, range(len(self._tokens))
+        if drawn == n:
+            return list(map(self._row, indices))
+        ranked = (sorted(indices[first : first + drawn], key=self._merit, reverse=True) for first in indices[::drawn])
+        return [self._row(index) for group in ranked for index in group[:n]]
 
     def reply(self, arrays: bool = False) -> dict[str, Any]:
         """With `arrays`, float vectors stay numpy rows, for an encoder that takes them."""
@@ -59,17 +70,17 @@ class Call:
     def deltas(self) -> list[Delta]:
         """What is new since the last call. A row's last token waits for the row's end, and comes with it."""
         self._raise_failure()
-        codec, deltas = self._plan.codec, []
+        deltas = []
         for index, streamed in list(self._streamed.items()):
             ended = index in self._ends  # first: the tokens are complete once the row has ended
             tokens = self._tokens[index][streamed:]
             last = tokens.pop() if tokens and tokens[-1].last else None
-            deltas += [Delta(index, describe_token(codec, new.id, new.logprob), new.text) for new in tokens]
+            deltas += [Delta(index, self._describe(new), new.text) for new in tokens]
             self._streamed[index] += len(tokens)
             if ended:
                 row = self._row(index)
                 shown = sum(len(new.text) for new in self._tokens[index][: self._streamed.pop(index)])
-                token = describe_token(codec, last.id, last.logprob) if last else None
+                token = self._describe(last) if last else None
                 deltas.append(Delta(index, token, row.text[shown:], row))
         return deltas
 
@@ -88,6 +99,17 @@ class Call:
             self.done.set_result(None)
         if self._on_progress:
             self._on_progress()
+
+    def _describe(self, new: NewToken) -> Token:
+        if new.row not in self._describers:
+            self._describers[new.row] = TokenDescriber(self._plan, new.row)
+        return self._describers[new.row].describe(new)
+
+    def _merit(self, index: int) -> float:
+        """The verifier's score, which a cut-off row lacks, or with no verifier the mean logprob."""
+        if self._plan.verifier:
+            return -1 if (score := self._row(index).score) is None else score
+        return fmean([new.logprob.logprob for new in self._tokens[index] if new.logprob] or [0])
 
     def _raise_failure(self) -> None:
         if self._error:

@@ -7,11 +7,12 @@ from ..settings import Settings
 
 def check_limits(request: PredictRequest, settings: Settings, width: int) -> None:
     parameters, inputs = request.parameters, len(request.items)
-    rows = inputs * parameters.n
+    rows = inputs * parameters.drawn
     states = rows * (1 + len(parameters.layers)) + inputs * parameters.return_prompt_state
     sizes = (
         ("inputs", inputs, "inputs", "max_inputs"),
         ("parameters.n", parameters.n, "answers per input", "max_n"),
+        ("parameters.best_of", parameters.best_of, "answers per input", "max_n"),
         ("inputs", rows, "rows (inputs times n)", "max_rows"),
         ("parameters.stop", len(parameters.stop), "stop strings", "max_stop_strings"),
         ("parameters.stop", max(map(len, parameters.stop), default=0), "characters", "max_stop_length"),
@@ -19,4 +20,4 @@ def check_limits(request: PredictRequest, settings: Settings, width: int) -> Non
     )
     for field, size, unit, setting in sizes:
         if size > (limit := getattr(settings, setting)):
-            raise TooLarge(f"{field}: {size} {unit} are over the limit of {limit} ({setting})")
+            raise TooLarge(f"{size} {unit} are over the limit of {limit} ({setting})", field)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Wanted
-from ..engine.sampling import Sampling
 from ..errors import ContextExceeded, InvalidInput
 from ..model.text import TextCodec
 from ..schemas import Position, PredictRequest, input_seeds
 from ..verifiers.verifier import Verifier
-from .prompts import encode_answer, encode_input, is_chat
+from .options import Samplings
+from .prompts import PromptEncoder
 from .results import Extras, Token
 
 
@@ -25,12 +25,12 @@ class PlannedInput:
 
 def engine_layer(facts: EngineFacts, layer: int, final_norm: bool) -> int:
     if not -facts.depth - 1 <= layer <= facts.depth:
-        raise InvalidInput(f"parameters.layers: {layer} is outside this model's {-facts.depth - 1} to {facts.depth}")
+        raise InvalidInput(f"{layer} is outside this model's {-facts.depth - 1} to {facts.depth}", "parameters.layers")
     layer %= facts.depth + 1
     if layer < facts.depth or final_norm:
         return layer
     if not facts.has_final_norm:
-        raise InvalidInput("parameters.final_norm: this model's last state does not come from a final norm")
+        raise InvalidInput("this model's last state does not come from a final norm", "parameters.final_norm")
     return BEFORE_NORM
 
 
@@ -65,36 +65,43 @@ class Plan:
 
         for name, values in (("answers", parameters.answers), ("seed", parameters.seed)):
             if isinstance(values, list) and len(values) != len(request.items):
-                raise InvalidInput(f"parameters.{name}: {len(values)} given for {len(request.items)} inputs")
+                raise InvalidInput(f"{len(values)} given for {len(request.items)} inputs", f"parameters.{name}")
+        if 1 < parameters.best_of < parameters.n:
+            raise InvalidInput(f"must be at least n, which is {parameters.n}", "parameters.best_of")
+        if request.stream and parameters.best_of > parameters.n:
+            raise InvalidInput("cannot be streamed, since the best is known only at the end", "parameters.best_of")
+        self._encoder = PromptEncoder(codec, parameters, facts.context)
+        self._samplings = Samplings(parameters, codec)
         self._seeds = None if parameters.seed is None else input_seeds(parameters.seed, len(request.items))
         self.inputs: list[PlannedInput] = []
         for index, item in enumerate(request.items):
             name = f"inputs[{index}]" if request.items is request.inputs else "inputs"
-            prompt = encode_input(codec, item, parameters, facts.context, name)
+            prompt = self._encoder.encode(item, name)
             plan_input = self._generate if parameters.mode == "generate" else self._embed
             self.inputs.append(plan_input(prompt, index, name))
         prompts = tuple(planned.prompt for planned in self.inputs)
-        self.engine_request = Request(prompts, parameters.n, request.priority == "bulk")
+        self.engine_request = Request(prompts, parameters.drawn, request.priority == "bulk")
+
+    @property
+    def warning(self) -> str | None:
+        warnings = sorted(self._encoder.warnings)
+        if self.verifier and self.verifier.dtype != self.facts.dtype:
+            warnings.append(
+                f"The verifier {self.parameters.verifier} was trained on {self.verifier.dtype} states, "
+                f"and this model runs in {self.facts.dtype}; its scores may be less well calibrated."
+            )
+        return " ".join(warnings) or None
 
     def _generate(self, prompt: list[int], index: int, name: str) -> PlannedInput:
         parameters, context = self.parameters, self.facts.context
-        if parameters.truncate:
-            prompt = prompt[-parameters.truncate :]
         room = context - len(prompt)
         if room < min(1, parameters.max_new_tokens):
             raise ContextExceeded(
-                f"{name}: a prompt of {self._counted(prompt)} tokens leaves no room in the context of {context}"
+                f"a prompt of {self._counted(prompt)} tokens leaves no room in the context of {context}", name
             )
-        sampling = Sampling(
-            max_new_tokens=min(parameters.max_new_tokens, room),
-            end_tokens=self.codec.end_tokens,
-            temperature=parameters.sampling_temperature,
-            top_p=parameters.top_p or 1.0,
-            top_k=parameters.top_k or 0,
-            repetition_penalty=parameters.repetition_penalty or 1.0,
-            stop=tuple(parameters.stop),
-        )
-        scored_from = len(prompt) if parameters.logprobs or parameters.details else None
+        sampling = self._samplings.of(prompt, room)
+        ranked_by_logprob = parameters.best_of > parameters.n and not self.verifier
+        scored_from = len(prompt) if parameters.logprobs or parameters.details or ranked_by_logprob else None
         wanted = Wanted(
             layers=self._layers,
             positions=frozenset([len(prompt) - 1] if "prompt" in self._positions else []),
@@ -107,18 +114,16 @@ class Plan:
         return PlannedInput(Prompt(tuple(prompt), sampling, wanted, seed), prompt, {"prompt": len(prompt) - 1})
 
     def _embed(self, prompt: list[int], index: int, name: str) -> PlannedInput:
-        parameters, tokens = self.parameters, prompt
+        parameters, item, tokens = self.parameters, self.request.items[index], prompt
         if parameters.answers is not None:
-            chat = is_chat(self.codec, self.request.items[index], parameters)
             answer = parameters.answers[index]
-            tokens = prompt + encode_answer(
-                self.codec, prompt, answer, chat, self.facts.context, f"parameters.answers[{index}]"
-            )
+            tokens = prompt + self._encoder.encode_answer(item, prompt, answer, f"parameters.answers[{index}]")
         limit = min(parameters.max_length, parameters.truncate or self.facts.context, self.facts.context)
         cut = len(tokens) > limit
         if cut and self.extras.refuse_cut:
-            raise ContextExceeded(f"{name}: {self._counted(tokens)} tokens are more than the {limit} that can be read")
-        tokens = tokens[:limit]
+            raise ContextExceeded(f"{self._counted(tokens)} tokens are more than the {limit} that can be read", name)
+        if cut:
+            tokens = self._encoder.cut(item, tokens, limit)
         prompt_length = min(len(prompt), limit)
         answered = parameters.answers is not None
         known: dict[Position, int] = {

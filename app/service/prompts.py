@@ -4,58 +4,124 @@ from typing import Any
 
 from ..errors import InvalidInput, one_line
 from ..model.text import TextCodec
-from ..schemas import Message, Parameters
+from ..schemas import Message, Parameters, TextPart
 
 
-def encode_input(codec: TextCodec, item: Any, parameters: Parameters, context: int, field: str) -> list[int]:
-    """Past twice the context, the ids may stop short of the text's end."""
-    if isinstance(item, list) and not isinstance(item[0], Message):
-        ids = item
-    else:
-        text, templated = _render(codec, item, parameters, field)
-        from_end = parameters.mode == "generate" and parameters.truncate is not None
-        ids = codec.encode_enough(text, not templated, context, from_end)
-    if not ids:
-        raise InvalidInput(f"{field}: the text has no tokens")
-    codec.check(ids, field)
-    return ids
+class PromptEncoder:
+    """For the inputs of one request. `warnings` tells of what may not be as the caller meant it."""
 
+    def __init__(self, codec: TextCodec, parameters: Parameters, context: int) -> None:
+        self.warnings: set[str] = set()
+        self._codec = codec
+        self._parameters = parameters
+        self._context = context
+        self._answering = parameters.mode == "generate" or parameters.answers is not None
+        # Whether a string is a user's turn, unless it has been through the template already.
+        demanded = "chat" in parameters.model_fields_set
+        self._takes_turns = self._answering and parameters.chat and (demanded or codec.has_template)
+        self._variables = self._template_variables()
 
-def encode_answer(
-    codec: TextCodec, prompt: list[int], answer: str | list[int], chat: bool, context: int, field: str
-) -> list[int]:
-    """The tokens that generating this answer would have left, the end token included."""
-    if isinstance(answer, str):
-        # Alone, some tokenizers would open the answer with a space that the model never wrote.
-        behind = codec.decode_known(prompt[-1:])
-        lead, joined = codec.encode(behind, False), codec.encode_enough(behind + answer, False, context)
-        ids = joined[len(lead) :] if joined[: len(lead)] == lead else codec.encode_enough(answer, False, context)
-        end = codec.turn_end if chat else codec.text_end
-        answer = ids if end is None else [*ids, end]
-    codec.check(answer, field)
-    return answer
+    def encode(self, item: Any, field: str) -> list[int]:
+        """Past twice the context, the ids may stop short of the text's end."""
+        codec, parameters = self._codec, self._parameters
+        truncate = parameters.truncate if parameters.mode == "generate" else None
+        conversation = self._conversation(item, field)
+        if conversation or isinstance(item, str):
+            text = self._render(conversation, field) if conversation else item
+            ids = codec.encode_enough(text, self._gets_special_tokens(item), self._context, field, bool(truncate))
+        else:
+            text, ids = "", item
+        if not ids:
+            raise InvalidInput("the text has no tokens", field)
+        codec.check(ids, field)
+        if not truncate or len(ids) <= truncate:
+            return ids
+        begin = codec.tokenizer.bos_token
+        if begin and (ids[0] == codec.tokenizer.bos_token_id or text.startswith(begin)) and codec.needs_begin_token:
+            if parameters.keep_begin_token:
+                return [codec.tokenizer.bos_token_id, *ids[len(ids) - truncate + 1 :]]
+            if parameters.keep_begin_token is None:
+                self.warnings.add("truncate cut off the prompt's begin token; set keep_begin_token to keep it.")
+        return ids[-truncate:]
 
+    def cut(self, item: Any, tokens: list[int], limit: int) -> list[int]:
+        """The first tokens of an input to embed. As in transformers, what the tokenizer appended stays."""
+        appended = not self._answering and self._gets_special_tokens(item)
+        closing = self._codec.closing[-limit:] if appended else []
+        return tokens[: limit - len(closing)] + closing
 
-def is_chat(codec: TextCodec, item: Any, parameters: Parameters) -> bool:
-    """Whether an answer to this input is a turn of a conversation."""
-    return codec.has_template and (parameters.chat or isinstance(item[0], Message))
+    def encode_answer(self, item: Any, prompt: list[int], answer: str | list[int], field: str) -> list[int]:
+        """The tokens that generating this answer would have left, the end token included."""
+        codec = self._codec
+        if isinstance(answer, str):
+            # Alone, some tokenizers would open the answer with a space that the model never wrote.
+            behind = codec.decode_known(prompt[-1:])
+            lead, ids = codec.encode(behind, False), codec.encode_enough(behind + answer, False, self._context, field)
+            if ids[: len(lead)] != lead:
+                lead, ids = [], codec.encode_enough(answer, False, self._context, field)
+            in_chat = codec.has_template and (self._parameters.chat or isinstance(item[0], Message))
+            end = codec.turn_end if in_chat else codec.text_end
+            answer = ids[len(lead) :] + ([] if end is None else [end])
+        codec.check(answer, field)
+        return answer
 
+    def _gets_special_tokens(self, item: Any) -> bool:
+        """Only a raw string does: a template writes its own."""
+        return isinstance(item, str) and self._parameters.add_special_tokens and not self._takes_turns
 
-def _render(codec: TextCodec, item: str | list[Message], parameters: Parameters, field: str) -> tuple[str, bool]:
-    answering = parameters.mode == "generate" or parameters.answers is not None
-    if isinstance(item, str):
-        unset = "chat" not in parameters.model_fields_set
-        if not answering or not parameters.chat or (unset and not codec.has_template):
-            return item, False
-        if unset and codec.is_templated(item):
-            return item, True
-        if not codec.has_template:
-            raise InvalidInput("parameters.chat: this model has no chat template; leave chat unset or false")
-        item = [Message(role="user", content=item)]
-    if not codec.has_template:
-        raise InvalidInput(f"{field}: this model has no chat template; send a string or token ids")
-    options = {} if parameters.enable_thinking is None else {"enable_thinking": parameters.enable_thinking}
-    try:
-        return codec.render([message.model_dump(exclude_none=True) for message in item], answering, **options), True
-    except Exception as error:  # a template is the model's own program, and may raise anything
-        raise InvalidInput(f"{field}: the chat template refused these messages: {one_line(error)}") from None
+    def _conversation(self, item: Any, field: str) -> list[Message] | None:
+        codec, parameters = self._codec, self._parameters
+        conversation = None
+        if isinstance(item[0], Message):
+            conversation = item
+            if not codec.has_template:
+                raise InvalidInput("this model has no chat template; send a string or token ids", field)
+        elif parameters.continue_final_message:
+            raise InvalidInput(f"needs a conversation, and {field} is none", "parameters.continue_final_message")
+        elif isinstance(item, str) and self._takes_turns:
+            if not codec.has_template:
+                raise InvalidInput("this model has no chat template; leave chat unset or false", "parameters.chat")
+            if "chat" in parameters.model_fields_set or not codec.is_templated(item):
+                conversation = [Message.model_construct(role="user", content=[TextPart.model_construct(text=item)])]
+        if parameters.tools and not conversation:
+            raise InvalidInput(f"need the chat template, which {field} does not go through", "parameters.tools")
+        return conversation
+
+    def _render(self, conversation: list[Message], field: str) -> str:
+        parameters = self._parameters
+        opens_turn = parameters.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = self._answering and not parameters.continue_final_message
+            unsaid = "continue_final_message" not in parameters.model_fields_set
+            if opens_turn and unsaid and conversation[-1].role == "assistant":
+                self.warnings.add(
+                    "The last message is the assistant's, and the answer opens a new turn after it; "
+                    "set continue_final_message to go on from its text."
+                )
+        messages = [message.for_template() for message in conversation]
+        if parameters.mode == "generate" and not parameters.truncate:  # rendering copies the text several times
+            self._codec.check_length(sum(len(message["content"]) for message in messages), self._context, field)
+        try:
+            return self._codec.render(messages, opens_turn, **self._variables)
+        except Exception as error:  # a template is the model's own program, and may raise anything
+            raise InvalidInput(f"the chat template refused these messages: {one_line(error):.300}", field) from None
+
+    def _template_variables(self) -> dict[str, Any]:
+        codec, parameters = self._codec, self._parameters
+        variables = dict(parameters.chat_template_kwargs)
+        if reserved := sorted(variables.keys() & codec.reserved_names):
+            raise InvalidInput(
+                "not a variable that a request may set", f"parameters.chat_template_kwargs.{reserved[0]}"
+            )
+        if unread := [name for name in variables if name != "enable_thinking" and not codec.template_reads(name)]:
+            self.warnings.add(f"This model's chat template does not read {', '.join(unread):.200}.")
+        if parameters.enable_thinking is not None:
+            variables["enable_thinking"] = parameters.enable_thinking
+        if parameters.tools:
+            if not codec.responses.calls_tools:
+                cause = "not supported by this model, whose tokenizer declares no response_template with tool_calls"
+                raise InvalidInput(cause, "parameters.tools")
+            if any(tool.function.strict for tool in parameters.tools):
+                self.warnings.add("A tool's strict is not enforced: check the arguments of each call.")
+            variables["tools"] = [tool.model_dump(exclude_none=True) for tool in parameters.tools]
+        return variables | {"continue_final_message": parameters.continue_final_message}

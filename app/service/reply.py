@@ -45,22 +45,13 @@ def build_reply(plan: Plan, rows: list[Row], arrays: bool) -> dict[str, Any]:
             reply["greedy"] = [row.greedy for row in rows]
     if plan.verifier:
         reply["score"], reply["best"] = [row.score for row in rows], best_rows(rows, parameters.n)
-    if warning := verifier_warning(plan):
-        reply["warning"] = warning
+    if plan.warning:
+        reply["warning"] = plan.warning
     if generating and isinstance(prompt := plan.request.inputs, str):
         reply["generated_text"] = prompt + rows[0].text if parameters.return_full_text else rows[0].text
         if parameters.details:
             reply["details"] = _details(rows[0], reply["hidden"][0], parameters.seed)
     return reply
-
-
-def verifier_warning(plan: Plan) -> str | None:
-    if plan.verifier and plan.verifier.dtype != plan.facts.dtype:
-        return (
-            f"The verifier {plan.parameters.verifier} was trained on {plan.verifier.dtype} states, "
-            f"and this model runs in {plan.facts.dtype}; its scores may be less well calibrated."
-        )
-    return None
 
 
 def _details(row: Row, hidden: Any, seed: int | list[int] | None) -> dict[str, Any]:

@@ -22,7 +22,8 @@ class Extras:
 @dataclass(frozen=True)
 class Token:
     id: int
-    text: str  # the token decoded alone; part of a character shows as U+FFFD
+    text: str  # what it adds to the text before it: a character that is split goes to the last of its tokens
+    raw: bytes  # its own bytes
     special: bool
     logprob: float | None = None  # None unless asked for, and for a prompt's first token
     top: tuple["Token", ...] = ()  # the likeliest tokens at this place, best first

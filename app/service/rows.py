@@ -1,6 +1,7 @@
 """From what the engine reported of a row to what the request asked for."""
 
 from ..engine.protocol import ByLayer, NewToken, RowEnd, TokenLogprob
+from ..model.detokenizer import Detokenizer
 from ..model.text import TextCodec
 from ..schemas import Position
 from .planning import Plan
@@ -8,7 +9,8 @@ from .results import Row, Token
 
 
 def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
-    parameters, planned = plan.parameters, plan.inputs[end.row // plan.parameters.n]
+    parameters, index = plan.parameters, end.row // plan.parameters.drawn
+    planned = plan.inputs[index]
     sent = planned.prompt.tokens
     length = len(sent) + len(tokens)
 
@@ -37,20 +39,47 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
     if parameters.return_prompt_state:
         row.prompt_hidden = states_at("prompt")[plan.last_layer]
     if plan.lists_tokens:
-        row.tokens = [describe_token(plan.codec, new.id, new.logprob) for new in tokens]
+        row.tokens = list(map(TokenDescriber(plan, end.row).describe, tokens))
     if plan.extras.prompt_logprobs:
         if not planned.described:
-            pairs = zip(sent, (None, *end.prompt_logprobs), strict=True)
-            planned.described = [describe_token(plan.codec, token, logprob) for token, logprob in pairs]
+            each = zip(sent, _prompt_texts(plan, index), (None, *end.prompt_logprobs), strict=True)
+            planned.described = [_token(plan.codec, *token) for token in each]
         row.prompt_tokens = planned.described
     if plan.verifier and not row.hit_cap:
         row.score = float(plan.verifier.score(states_at(plan.verifier.position)[plan.verifier_layer][None])[0])
     return row
 
 
-def describe_token(codec: TextCodec, token: int, scored: TokenLogprob | None) -> Token:
-    text, special = codec.decode_known([token]), token in codec.special_tokens
+class TokenDescriber:
+    """Takes one row's tokens in order, and gives each its share of the text."""
+
+    def __init__(self, plan: Plan, row: int) -> None:
+        self._codec = plan.codec
+        prompt = plan.inputs[row // plan.parameters.drawn].prompt.tokens
+        self._text = Detokenizer(plan.codec.decode_known, prompt) if plan.lists_tokens else None
+
+    def describe(self, new: NewToken) -> Token:
+        if self._text is None:  # a plain stream shows the text that the engine released
+            logprob = new.logprob.logprob if new.logprob else None
+            return Token(new.id, new.text, b"", new.id in self._codec.special_tokens, logprob)
+        return _token(self._codec, new.id, self._text.spell(new.id, new.last), new.logprob)
+
+
+def _prompt_texts(plan: Plan, index: int) -> list[str]:
+    codec, item, ids = plan.codec, plan.request.items[index], plan.inputs[index].prompt_ids
+    if isinstance(item, str) and codec.tokenizer.is_fast:  # decoding would lose what the tokenizer normalised
+        return codec.split(item, ids, plan.parameters.add_special_tokens)
+    text = Detokenizer(codec.decode_known, ())
+    return [text.spell(token, count == len(ids)) for count, token in enumerate(ids, 1)]
+
+
+def _token(codec: TextCodec, token: int, text: str | None, scored: TokenLogprob | None) -> Token:
+    """With no `text` it is an alternative, in which part of a character shows as U+FFFD."""
+    raw, special = codec.token_bytes(token), token in codec.special_tokens
+    text = raw.decode(errors="replace") if text is None else text
     if scored is None:
-        return Token(token, text, special)
-    top = tuple(describe_token(codec, other, TokenLogprob(logprob)) for other, logprob in scored.top)
-    return Token(token, text, special, scored.logprob, top)
+        return Token(token, text, raw, special)
+    top = (
+        _token(codec, other, text if other == token else None, TokenLogprob(logprob)) for other, logprob in scored.top
+    )
+    return Token(token, text, raw, special, scored.logprob, tuple(top))

@@ -79,7 +79,7 @@ class Service:
     def predict(self, body: Any) -> dict[str, Any]:
         request = parse(PredictRequest, body)
         if request.stream:
-            raise InvalidInput("stream: a handler cannot stream; run `lasttoken serve` or the container")
+            raise InvalidInput("a handler cannot stream; run `lasttoken serve` or the container", "stream")
         call = self.submit(request)
         try:
             return call.reply()
@@ -98,7 +98,8 @@ class Service:
         verifier = self._verifiers.get(name)
         if not same_model(verifier.fingerprint, self._identity["fingerprint"]):
             raise InvalidInput(
-                f"parameters.verifier: {name} was trained for another model ({verifier.model}, fingerprint "
-                f"{verifier.fingerprint}); this one has the fingerprint {self._identity['fingerprint']}"
+                f"{name} was trained for another model ({verifier.model}, fingerprint "
+                f"{verifier.fingerprint}); this one has the fingerprint {self._identity['fingerprint']}",
+                "parameters.verifier",
             )
         return verifier

@@ -1,27 +1,99 @@
+import random
+
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
 
+from lasttoken.engine.local import steering as steering_module
 from lasttoken.engine.local.sampler import choose
 from lasttoken.engine.local.sequence import Sequence
+from lasttoken.engine.local.steering import Steering
 from lasttoken.engine.protocol import Prompt
 from lasttoken.engine.sampling import Sampling
 
 
 def draws(logits, count, **sampling):
     rows = [Sequence(Prompt((0,), Sampling(1, **sampling), seed=row)) for row in range(count)]
-    return torch.tensor(choose(logits.expand(count, -1), rows))
+    return torch.tensor(choose(Steering().apply(logits.expand(count, -1), rows)[0], rows))
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.7), (8, 0.6), (10**30, 0.999)])
-def test_draws_follow_the_distribution_that_transformers_would_use(top_k, top_p):
+FILTERS = [
+    {},
+    {"top_k": 5},
+    {"top_p": 0.7},
+    {"top_k": 8, "top_p": 0.6},
+    {"top_k": 10**30, "top_p": 0.999},
+    {"top_k": -1, "min_p": 0.2},
+    {"top_p": 0.8, "min_p": 0.1},
+    {"typical_p": 0.5},
+    {"top_k": 12, "top_p": 0.95, "typical_p": 0.8},
+]
+
+
+@pytest.mark.parametrize("options", FILTERS, ids=str)
+def test_draws_follow_the_distribution_that_transformers_would_use(options):
     logits = torch.randn(1, 23, generator=torch.Generator().manual_seed(0))
     warped = TemperatureLogitsWarper(0.8)(None, logits)
-    warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 23)(None, warped))
+    warpers = [TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper, TypicalLogitsWarper]
+    for name, warper in zip(("top_k", "top_p", "min_p", "typical_p"), warpers, strict=True):
+        warped = warper(options[name])(None, warped) if options.get(name, 0) > 0 else warped
     expected = warped[0].softmax(-1)
-    found = draws(logits, 4000, temperature=0.8, top_k=top_k, top_p=top_p).bincount(minlength=23) / 4000
+    found = draws(logits, 4000, temperature=0.8, **options).bincount(minlength=23) / 4000
     assert (found - expected).abs().max() < 0.025
     assert not found[expected == 0].any()
+
+
+def test_a_row_draws_the_same_among_rows_with_other_options():
+    def rows():
+        samplings = [Sampling(1, temperature=t, **options) for options in FILTERS for t in (0, 0.7, 1.5)]
+        return [Sequence(Prompt((0,), sampling, seed=seed)) for seed, sampling in enumerate(samplings)]
+
+    logits = 2 * torch.randn(len(rows()), 2000, generator=torch.Generator().manual_seed(0))
+    assert choose(logits, rows()) == [choose(own[None], [row])[0] for own, row in zip(logits, rows(), strict=True)]
+
+
+def test_counts_follow_rows_that_come_and_go(monkeypatch):
+    monkeypatch.setattr(steering_module, "_KEPT_ROWS", 4)
+    draw, generator, steering = random.Random(0), torch.Generator().manual_seed(0), Steering()
+    choices = {
+        "repetition_penalty": [1, 0.7, 1.3],
+        "frequency_penalty": [0, -0.5, 1.5],
+        "presence_penalty": [0, 0.25],
+        "logit_bias": [{}, {3: 4.0, 7: -2.0}],
+        "min_tokens": [0, 5],
+    }
+
+    def new_row():
+        sampling = Sampling(1000, frozenset([11]), **{name: draw.choice(values) for name, values in choices.items()})
+        return Sequence(Prompt(tuple(draw.choices(range(11), k=4)), sampling))
+
+    def expected(logits, row):
+        sampling = row.sampling
+        for token, logit in enumerate(logits.tolist()):
+            logit += sampling.logit_bias.get(token, 0)
+            if token in (*row.prompt, *row.output):
+                logit = logit / sampling.repetition_penalty if logit > 0 else logit * sampling.repetition_penalty
+            logit -= sampling.frequency_penalty * row.output.count(token)
+            logit -= sampling.presence_penalty * (token in row.output)
+            yield torch.finfo().min if token == 11 and len(row.output) < sampling.min_tokens else logit
+
+    rows = [new_row() for _ in range(9)]
+    for _ in range(150):
+        rows[draw.randrange(4)] = new_row()
+        batch = draw.sample(rows, draw.randint(1, 6))
+        logits = torch.randn(len(batch), 12, generator=generator)
+        before = logits.clone()
+        for row, own, steered in zip(batch, logits, steering.apply(logits, batch)[0], strict=True):
+            assert steered.tolist() == pytest.approx(list(expected(own, row)), abs=1e-4)
+            if draw.random() < 0.9:  # or the step is tried again
+                row.append(draw.randrange(11))
+        assert torch.equal(logits, before)
 
 
 def test_a_wide_nucleus_is_not_cut_short():

@@ -29,6 +29,22 @@ def test_released_text_is_never_taken_back_and_ends_as_the_plain_decode(seed):
     assert all(answer.text.startswith(text) for text in shown)
 
 
+def test_endless_broken_characters_are_not_decoded_again_for_each_token():
+    tokenizer, longest = byte_tokenizer(), 0
+
+    def decode(ids):
+        nonlocal longest
+        longest = max(longest, len(ids))
+        return tokenizer.decode(ids)
+
+    emoji = tokenizer("🙂", add_special_tokens=False).input_ids
+    for count in range(90, 130):
+        tokens = emoji[:1] * count + emoji + emoji[:2] * 40 + emoji
+        answer = Detokenizer(decode, [0])
+        assert "".join(answer.spell(token, last=False) for token in tokens) == tokenizer.decode(tokens)
+    assert longest < 80
+
+
 def test_a_sentencepiece_continuation_keeps_its_space_and_its_bytes():
     pieces = ["▁The", "▁cat", "<0xC3>", "<0xA9>"]
     tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))

@@ -111,7 +111,13 @@ def test_a_reply_can_be_sent_back_with_text_parts_and_neutral_options(scripted):
     [
         ({"tools": [{"type": "function", "function": {"name": "add"}}]}, "tools"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "response_format"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"store": True}, "store"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": "Hi"}}}, "chat_template"),
+        ({"extra_body": {"best_of": 2}, "stream": True}, "best_of"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "image_url",

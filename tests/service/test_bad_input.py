@@ -29,6 +29,22 @@ def with_parameters(**parameters):
         *((with_parameters(stop=value), "stop") for value in ([""], ["a"] * 65, "a" * 1025, ["\ud800"])),
         *((with_parameters(seed=value), "seed") for value in (-1, 2**64, [1, 2])),
         (with_parameters(top_p=0), "top_p"),
+        *(
+            (with_parameters(logit_bias=value), "logit_bias")
+            for value in ({"a": 1}, {"1": 101}, {-1: 1}, {10**6: 1}, [1])
+        ),
+        *((with_parameters(stop_token_ids=value), "stop_token_ids") for value in ([-1], [10**6], ["a"], [True])),
+        *((with_parameters(best_of=value, n=3), "best_of") for value in (0, 2, 257)),
+        (with_parameters(min_tokens=9, max_new_tokens=8), "min_tokens"),
+        (with_parameters(min_p=1.5), "min_p"),
+        (with_parameters(watermark=True), "watermark"),
+        (with_parameters(final_nrom=False), "final_nrom"),
+        (with_parameters(continue_final_message=True), "continue_final_message"),
+        (with_parameters(continue_final_message=True, add_generation_prompt=True), "add_generation_prompt"),
+        (with_parameters(chat_template_kwargs={"name": "\ud800"}), "chat_template_kwargs"),
+        (with_parameters(tools=[{"function": {"name": "add"}}]), "tools"),
+        (with_parameters(grammar={"type": "regex", "value": "a+"}), "regex"),
+        (with_parameters(response_format={"type": "json_object"}, ignore_eos=True), "ignore_eos"),
         (with_parameters(answers=["a"]), "answers"),
         (with_parameters(mode="embed", answers=["a", "b"]), "answers"),
         (with_parameters(mode="embed", answers=[[10**6]]), "answers[0]"),

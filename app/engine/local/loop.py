@@ -9,6 +9,7 @@ from .outcome import Outcome, record
 from .runners.base import Runner
 from .scheduling.scheduler import Scheduler, SequenceGroup
 from .sequence import Decode, Sequence
+from .steering import Steering
 from .step import Step
 
 News = dict[Request, list[Event]]
@@ -24,6 +25,7 @@ class Loop:
         self._requests: dict[SequenceGroup, Request] = {}
         self._runner = runner
         self._decode = decode
+        self._steering = Steering()
 
     def add(self, request: Request) -> None:
         n = request.n
@@ -55,7 +57,7 @@ class Loop:
 
     def run(self, step: Step) -> Outcome:
         """The part that can fail."""
-        return record(step, self._runner.run(step))
+        return record(step, self._runner.run(step), self._steering)
 
     def settle(self, step: Step, outcome: Outcome) -> News:
         news: News = defaultdict(list)
@@ -64,7 +66,10 @@ class Loop:
             self.scheduler.forget_prefixes()
             if request := self._requests.get(groups[sequence]):
                 cause = f"the model gave a non-finite state or logits for row {sequence.row}; try a wider dtype"
-                news.update(self.fail(request, NonFiniteOutput(f"inputs: {cause}")))
+                news.update(self.fail(request, NonFiniteOutput(cause, "inputs")))
+        for sequence, error in outcome.refused.items():
+            if request := self._requests.get(groups[sequence]):
+                news.update(self.fail(request, error))
         for sequence, group in groups.items():
             if request := self._requests.get(group):
                 twins = outcome.forks.get(sequence, [])

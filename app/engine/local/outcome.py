@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
+from ...errors import InvalidInput
 from ..protocol import Event, Readings
 from . import sampler
 from .runners.base import StepOutput
 from .sequence import Sequence
+from .steering import Steering
 from .step import Step
 
 
@@ -20,16 +22,17 @@ class Outcome:
     events: dict[Sequence, list[Event]] = field(default_factory=lambda: defaultdict(list))
     forks: dict[Sequence, list[Sequence]] = field(default_factory=dict)
     broken: set[Sequence] = field(default_factory=set)  # their numbers were not finite
+    refused: dict[Sequence, InvalidInput] = field(default_factory=dict)  # their grammar failed
     generated: int = 0
 
 
-def record(step: Step, output: StepOutput) -> Outcome:
+def record(step: Step, output: StepOutput, steering: Steering) -> Outcome:
     """Moves every sequence of the step on."""
     outcome = Outcome()
     _use_states(outcome, step, output.states)
     places = [(chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions]
     if places:
-        _use_logits(outcome, places, output.logits.float())
+        _use_logits(outcome, places, output.logits.float(), steering)
     for chunk in step.chunks:
         sequence, sequence.num_computed_tokens = chunk.sequence, chunk.end
         if sequence.forks and sequence.satisfied:
@@ -73,7 +76,7 @@ def _project(outcome: Outcome, states: dict[int, np.ndarray], members: list[tupl
         outcome.events[sequence] += [Readings(row, values[start:end]) for row in sharers]
 
 
-def _use_logits(outcome: Outcome, places: list[tuple[Sequence, int]], logits: Tensor) -> None:
+def _use_logits(outcome: Outcome, places: list[tuple[Sequence, int]], logits: Tensor, steering: Steering) -> None:
     finite = logits.amax(-1).isfinite().tolist()
     outcome.broken.update(sequence for (sequence, _), ok in zip(places, finite, strict=True) if not ok)
     scoring, drawing = [], []
@@ -92,11 +95,15 @@ def _use_logits(outcome: Outcome, places: list[tuple[Sequence, int]], logits: Te
             sequence.prompt_logprobs.append(logprob)
     if drawing:
         rows, sequences, origins = map(list, zip(*drawing, strict=True))
-        _draw(outcome, _only(logits, rows), sequences, origins)
+        _draw(outcome, _only(logits, rows), sequences, origins, steering)
 
 
-def _draw(outcome: Outcome, logits: Tensor, sequences: list[Sequence], origins: list[Sequence]) -> None:
-    tokens, logprobs = sampler.choose(logits, sequences), {}
+def _draw(
+    outcome: Outcome, logits: Tensor, sequences: list[Sequence], origins: list[Sequence], steering: Steering
+) -> None:
+    steered, refused = steering.apply(logits, sequences)
+    outcome.refused = {origins[sequences.index(sequence)]: error for sequence, error in refused.items()}
+    tokens, logprobs = sampler.choose(steered, sequences), {}
     if rows := [row for row, sequence in enumerate(sequences) if sequence.wanted.logprobs_from is not None]:
         top = [sequences[row].wanted.top_logprobs for row in rows]
         logprobs = dict(zip(rows, sampler.score(_only(logits, rows), [tokens[row] for row in rows], top), strict=True))

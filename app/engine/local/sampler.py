@@ -4,27 +4,28 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..protocol import TokenLogprob
 from ..sampling import Sampling
 from .sequence import Sequence
 
-_NUCLEUS_GUESS = 512  # top_p rarely reaches past so many tokens, and sorting the vocabulary is slow
+_FEW = 512  # finding so many of the best tokens is quicker than sorting the vocabulary
 _EXTREME = 1e15  # factors are clamped to this and its inverse, so that float32 neither overflows nor divides by zero
+_UNSEEDED = np.random.default_rng()
 
 
 def choose(logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    """The next token for each row of float32 `logits`, which are left as they are."""
-    if any(sequence.sampling.repetition_penalty != 1 for sequence in sequences):
-        logits = torch.stack([_penalised(row, sequence) for row, sequence in zip(logits, sequences, strict=True)])
+    """The next token for each row of float32 `logits`, which are left as they are. It waits for the device once."""
     drawing = [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature > 0]
     if len(drawing) == len(sequences):
         return _draw(logits, sequences).tolist()
     # numpy's argmax is vectorised; torch's, on a CPU, is not.
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     if drawing:
-        tokens[drawing] = _draw(logits[drawing], [sequences[row] for row in drawing])
+        rows = sent_to(logits, np.array(drawing))
+        tokens[rows] = _draw(logits[rows], [sequences[row] for row in drawing])
     return tokens.tolist()
 
 
@@ -39,17 +40,13 @@ def score(logits: Tensor, tokens: list[int], top: list[int]) -> list[TokenLogpro
     ]
 
 
-def _clamped(factor: float) -> float:
+def clamped(factor: float) -> float:
     return min(max(factor, 1 / _EXTREME), _EXTREME)
 
 
-def _penalised(logits: Tensor, sequence: Sequence) -> Tensor:
-    penalty = _clamped(sequence.sampling.repetition_penalty)
-    if penalty == 1:
-        return logits
-    seen = torch.tensor(sequence.tokens(0, sequence.num_tokens), device=logits.device)
-    values = logits[seen]
-    return logits.scatter(0, seen, torch.where(values < 0, values * penalty, values / penalty))
+def sent_to(like: Tensor, values: NDArray) -> Tensor:
+    """On the device of `like`, with no wait for the work queued there."""
+    return torch.from_numpy(values).to(like.device, non_blocking=True)
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -62,25 +59,72 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     side = math.isqrt(vocabulary - 1) + 1
     weights = logits.new_empty(rows, side * side)
     weights[:, vocabulary:] = 0
-    temperatures = logits.new_tensor([_clamped(sequence.sampling.temperature) for sequence in sequences])
-    torch.sub(logits, logits.amax(-1, keepdim=True), out=weights[:, :vocabulary]).div_(temperatures[:, None]).exp_()
-    for row, sequence in enumerate(sequences):
-        if sequence.sampling.top_k or sequence.sampling.top_p < 1:
-            weights[row].masked_fill_(weights[row] < _smallest_kept(weights[row], sequence.sampling), 0)
+    samplings = [sequence.sampling for sequence in sequences]
+    temperatures = _column(logits, [clamped(sampling.temperature) for sampling in samplings])
+    torch.sub(logits, logits.amax(-1, keepdim=True), out=weights[:, :vocabulary]).div_(temperatures).exp_()
+    for wanted, dropped in _FILTERS:
+        if chosen := [row for row, sampling in enumerate(samplings) if wanted(sampling)]:
+            index = slice(None) if len(chosen) == rows else sent_to(logits, np.array(chosen))
+            part = weights[index]
+            weights[index] = part.masked_fill_(dropped(part, [samplings[row] for row in chosen]), 0)
 
-    noise = np.stack([sequence.random.standard_exponential((2, side), dtype=np.float32) for sequence in sequences])
-    clocks = torch.from_numpy(noise).to(logits.device).clamp_(min=1 / _EXTREME)
+    clocks = sent_to(logits, _noise(sequences, side)).clamp_(min=1 / _EXTREME)
     runs = weights.view(rows, side, side)
     run = (runs.sum(-1) / clocks[:, 0]).argmax(-1)
-    return run * side + (runs[torch.arange(rows), run] / clocks[:, 1]).argmax(-1)
+    return run * side + (runs[torch.arange(rows, device=run.device), run] / clocks[:, 1]).argmax(-1)
 
 
-def _smallest_kept(weights: Tensor, sampling: Sampling) -> Tensor:
-    """top_k first, then top_p among what is left, as transformers does."""
-    best = weights.topk(min(sampling.top_k or _NUCLEUS_GUESS, len(weights))).values
-    if sampling.top_p == 1:
-        return best[-1]
-    mass = sampling.top_p * (best if sampling.top_k else weights).sum()
-    if not sampling.top_k and best.sum() < mass:
+def _noise(sequences: list[Sequence], side: int) -> NDArray[np.float32]:
+    """A seeded row reads its own stream, so that its text is the same on any device. The others share one draw."""
+    noise = np.empty((len(sequences), 2, side), np.float32)
+    shared = []
+    for row, sequence in enumerate(sequences):
+        if sequence.random:
+            sequence.random.standard_exponential(dtype=np.float32, out=noise[row])
+        else:
+            shared.append(row)
+    if shared:
+        noise[shared] = _UNSEEDED.standard_exponential((len(shared), 2, side), dtype=np.float32)
+    return noise
+
+
+def _column(like: Tensor, values: list[float]) -> Tensor:
+    return sent_to(like, np.array(values, np.float32)[:, None])
+
+
+def _past_the_top(weights: Tensor, samplings: list[Sampling]) -> Tensor:
+    """top_k first, then top_p among what is left."""
+    width = weights.shape[1]
+    sizes = [sampling.top_k if 0 < sampling.top_k < width else width for sampling in samplings]
+    if max(sizes) <= _FEW:
+        best = weights.topk(max(sizes)).values
+    elif weights.is_cpu:  # numpy's sort is vectorised too
+        best = torch.from_numpy(np.sort(weights.numpy())).flip(-1)
+    else:
         best = weights.sort(descending=True).values
-    return best[(best.cumsum(0) < mass).sum().clamp(max=len(best) - 1)]
+    last, shares = sent_to(weights, np.array(sizes)[:, None] - 1), _column(weights, [s.top_p for s in samplings])
+    masses = best.cumsum(-1)
+    nucleus = torch.searchsorted(masses, shares * masses.gather(1, last)).clamp_(max=last)
+    return weights < best.gather(1, torch.where(shares < 1, nucleus, last))
+
+
+def _unlikely(weights: Tensor, samplings: list[Sampling]) -> Tensor:
+    return weights < _column(weights, [sampling.min_p for sampling in samplings])  # the best token's weight is 1
+
+
+def _untypical(weights: Tensor, samplings: list[Sampling]) -> Tensor:
+    """A token is the more typical, the nearer its surprise is to the entropy."""
+    shares = weights / weights.sum(-1, keepdim=True)
+    distances = (shares.log() + torch.special.entr(shares).sum(-1, keepdim=True)).abs_()
+    ranked, order = distances.sort()
+    wanted = _column(weights, [sampling.typical_p for sampling in samplings])
+    last = torch.searchsorted(shares.gather(1, order).cumsum(-1), wanted).clamp_(max=weights.shape[1] - 1)
+    return distances > ranked.gather(1, last)
+
+
+# In transformers' order: which rows ask for each, and the tokens that it drops from them.
+_FILTERS = (
+    (lambda sampling: sampling.top_k > 0 or sampling.top_p < 1, _past_the_top),
+    (lambda sampling: sampling.min_p > 0, _unlikely),
+    (lambda sampling: sampling.typical_p < 1, _untypical),
+)

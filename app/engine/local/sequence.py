@@ -50,12 +50,13 @@ class Sequence:
         return twins
 
     @cached_property
-    def random(self) -> np.random.Generator:
-        return np.random.default_rng(None if self._seed is None else (self.row - self._first_row, self._seed))
+    def random(self) -> np.random.Generator | None:
+        return None if self._seed is None else np.random.default_rng((self.row - self._first_row, self._seed))
 
     @cached_property
     def _answer(self) -> Detokenizer | None:
-        return Detokenizer(self._decode, self.prompt, self.sampling.stop) if self._decode else None
+        stop, min_tokens = self.sampling.stop, self.sampling.min_tokens
+        return Detokenizer(self._decode, self.prompt, stop, min_tokens) if self._decode else None
 
     def tokens(self, start: int, end: int) -> list[int]:
         length = len(self.prompt)

@@ -1,14 +1,14 @@
 """The feature-extraction protocol of huggingface_hub, whose reply is a bare array."""
 
 import sys
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from fastapi import APIRouter
 from pydantic import ConfigDict, Field
 
-from ...schemas import PredictRequest, parse
+from ...schemas import Neutral, PredictRequest, Strict, parse
 from ...service.results import Extras
-from ..foreign import ForeignRequest, Texts, as_inputs
+from ..foreign import Texts, as_inputs
 from ..gateway import Exchange, json_route
 
 if TYPE_CHECKING:
@@ -17,15 +17,17 @@ if TYPE_CHECKING:
 router = APIRouter(tags=["huggingface_hub"])
 
 
-class EmbedRequest(ForeignRequest):
+class EmbedRequest(Strict):
     model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": ["A cat sat.", "A dog ran."]}]})
-    neutral_values: ClassVar[dict[str, list[Any]]] = {
+    neutral_values: ClassVar[Neutral] = {
         "normalize": [False],
         "truncation_direction": ["right", "Right"],
         "encoding_format": ["float"],
         "prompt_name": [],
         "dimensions": [],
+        "parameters": [{}],
     }
+    ignored: ClassVar[set[str]] = PredictRequest.ignored
 
     inputs: Texts
     truncate: bool = Field(False, description="Keep the first tokens of a text longer than the context.")

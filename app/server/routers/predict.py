@@ -22,7 +22,7 @@ router = APIRouter(tags=["predict"])
 def predict(body: PredictRequest, service: "Service") -> Exchange:
     """Answers with their last-token states and cap flags or, in embed mode, the states of given texts."""
     if body.stream and body.parameters.mode == "embed":
-        raise InvalidInput("stream: embed mode generates nothing to stream")
+        raise InvalidInput("embed mode generates nothing to stream", "stream")
     return Exchange(body, _reply, partial(_TokenStream, len(body.items) * body.parameters.n))
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Request
 
+from ....errors import InvalidInput, NotFound
 from ....schemas import PredictRequest, parse
 from ....service.results import Extras
 from ...foreign import as_inputs
@@ -16,6 +17,7 @@ from .choices import ChatCompletion, Json, TextCompletion
 from .requests import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 
 if TYPE_CHECKING:
+    from ....model.text import TextCodec
     from ....service import Call, Service
 
 router = APIRouter(prefix="/v1", tags=["openai"])
@@ -34,13 +36,15 @@ def completions(body: CompletionRequest, service: "Service") -> Exchange:
 
 @json_route(router, "/chat/completions", ChatRequest, Json)
 def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
-    """Answers a conversation. Reasoning goes to reasoning_content."""
+    """Answers a conversation. Reasoning goes to reasoning_content and reasoning."""
+    _refuse_tool_messages(body, service.text)
     request = _generation(
         body,
-        [message.as_message() for message in body.messages],
+        body.messages,
         max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.logprobs,
-        enable_thinking=body.chat_template_kwargs.enable_thinking,
+        tools=body.offered_tools,
+        chat_template_kwargs=_effort(body.reasoning_effort, service.text) | body.chat_template_kwargs,
     )
     completion: Callable[[Call], ChatCompletion] = partial(ChatCompletion, body, service)
     extras = Extras(top_logprobs=body.top_logprobs)
@@ -50,6 +54,12 @@ def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
 @json_route(router, "/embeddings", EmbeddingRequest, Json)
 def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
     """The raw last-token state of each text, never normalised. A text longer than the context is refused."""
+    inputs = as_inputs(body.input)
+    if body.dimensions and body.dimensions != (width := service.info()["width"]):
+        raise InvalidInput(f"not supported; leave it out, or set it to {width}", "dimensions")
+    if (body.model or "").startswith("text-embedding-") and not isinstance(inputs[0], str):
+        cause = f"token ids for {body.model:.60} are OpenAI's, not this model's; send text"
+        raise InvalidInput(f"{cause} (in LangChain, check_embedding_ctx_length=False)", "input")
 
     def reply(call: "Call") -> Json:
         native = call.reply(arrays=True)
@@ -69,16 +79,48 @@ def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
         "max_length": sys.maxsize,
         "encoding": body.encoding_format,
         "verifier": body.verifier,
+        "add_special_tokens": body.add_special_tokens,
     }
-    request = parse(PredictRequest, {"inputs": as_inputs(body.input), "parameters": parameters})
+    request = parse(PredictRequest, {"inputs": inputs, "parameters": parameters})
     return Exchange(request, reply, extras=Extras(refuse_cut=True), inputs_name="input")
 
 
 @router.get("/models")
 def models(request: Request) -> Json:
     """The one model that is served."""
+    return {"object": "list", "data": [_served_model(request)]}
+
+
+@router.get("/models/{id:path}")
+def model(id: str, request: Request) -> Json:
+    """The served model, by the id that the list gives."""
+    if id != (served := _served_model(request))["id"]:
+        raise NotFound(f"No model has the id {id!a:.80}; this server has {served['id']}")
+    return served
+
+
+def _served_model(request: Request) -> Json:
     name = gateway_of(request).require_service().info()["model"]
-    return {"object": "list", "data": [{"id": name, "object": "model", "created": _STARTED, "owned_by": "lasttoken"}]}
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "lasttoken"}
+
+
+def _refuse_tool_messages(body: ChatRequest, codec: "TextCodec") -> None:
+    """A template that knows no tools would drop them without a word."""
+    for index, message in enumerate(() if codec.responses.calls_tools else body.messages):
+        if message.role == "tool" or message.tool_calls:
+            field = f"messages[{index}].{'tool_calls' if message.tool_calls else 'role'}"
+            raise InvalidInput("tools are not supported by this model", field)
+
+
+def _effort(effort: str | None, codec: "TextCodec") -> Json:
+    """`reasoning_effort` as variables of the chat template."""
+    if effort is None:
+        return {}
+    if codec.template_reads("reasoning_effort"):
+        return {"reasoning_effort": effort}
+    if effort != "none":
+        raise InvalidInput("not supported by this model's chat template; leave it out", "reasoning_effort")
+    return {"enable_thinking": False}
 
 
 def _generation(body: GenerationRequest, inputs: list[Any], **parameters: Any) -> PredictRequest:

@@ -2,20 +2,20 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ....service.results import Delta, Row, Token, best_rows
 from ...foreign import as_inputs
-from .reasoning import ReasoningSplitter
+from .messages import DeclaredReader, MarkedReader, reader_for
 from .requests import ChatRequest, CompletionRequest, GenerationRequest
 
 if TYPE_CHECKING:
     from ....service import Call, Service
 
 Json = dict[str, Any]
-_PROMPT_END_TOKENS = 16  # more than any reasoning marker and the blank after it take
 
 
 class _Completion:
@@ -30,11 +30,12 @@ class _Completion:
         self._text = service.text
         self._call = call
         self._ended: dict[int, Row] = {}
+        self._calls = Counter[int]()  # the tools that each row has called
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.reply_object,
             "created": int(time.time()),
-            "model": service.info()["model"],
+            "model": service.settings.model,
         }
 
     def reply(self) -> Json:
@@ -58,7 +59,7 @@ class _Completion:
         choice: Json = {"index": index, **content, "finish_reason": None}
         if ended:
             self._ended[index] = ended
-            choice["finish_reason"] = "length" if ended.hit_cap else "stop"
+            choice["finish_reason"] = "length" if ended.hit_cap else "tool_calls" if self._calls[index] else "stop"
             if self._options.return_hidden:
                 choice |= {"hidden": ended.hidden, "hit_cap": ended.hit_cap}
             if self._options.verifier:
@@ -70,16 +71,18 @@ class _Completion:
         raise NotImplementedError
 
     def _verdict(self) -> Json:
-        """A verifier's pick for each input, once the last choice has ended."""
+        """Once the last choice has ended: a verifier's pick for each input, and any warning."""
         n = self._options.n
-        if not self._options.verifier or len(self._ended) < n * len(self._call.prompts):
+        if len(self._ended) < n * len(self._call.prompts):
             return {}
-        best = best_rows([self._ended[index] for index in sorted(self._ended)], n)
-        return {"best": best} | ({"warning": self._call.warning} if self._call.warning else {})
+        verdict: Json = {"warning": self._call.warning} if self._call.warning else {}
+        if self._options.verifier:
+            verdict["best"] = best_rows([self._ended[index] for index in sorted(self._ended)], n)
+        return verdict
 
     def _usage(self) -> Json:
         prompt = sum(map(len, self._call.prompts))
-        completion = sum(row.n_tokens for row in self._call.rows())
+        completion = self._call.generated_tokens
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
@@ -98,8 +101,9 @@ class TextCompletion(_Completion):
         if self._body.echo and scored:  # the prompt's scores come with the finished row
             if ended is None:
                 return None
-            text, tokens = ended.text, [*ended.prompt_tokens, *ended.tokens]
-        if self._body.echo and index not in self._offsets:
+            text = "".join(token.text for token in ended.prompt_tokens) + ended.text
+            tokens = [*ended.prompt_tokens, *ended.tokens]
+        elif self._body.echo and index not in self._offsets:
             prompt = self._prompts[index // self._body.n]
             text = (prompt if isinstance(prompt, str) else self._text.decode(prompt)) + text
         *offsets, self._offsets[index] = accumulate(
@@ -124,19 +128,24 @@ class ChatCompletion(_Completion):
     def __init__(self, body: ChatRequest, service: "Service", call: "Call") -> None:
         super().__init__(body, service, call)
         self._body = body
-        self._prompt_end = service.text.decode(call.prompts[0][-_PROMPT_END_TOKENS:])
-        self._splitters: dict[int, ReasoningSplitter] = {}
+        self._readers: dict[int, MarkedReader | DeclaredReader] = {}
 
     def _content(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
         message: Json = {}
-        if index not in self._splitters:
-            self._splitters[index] = ReasoningSplitter(self._prompt_end)
+        if index not in self._readers:
+            self._readers[index] = reader_for(self._body, self._text, self._call.prompts[0])
             message = {"role": "assistant", "content": ""}
-        reasoning, answer = self._splitters[index].feed(text, last=ended is not None)
-        if reasoning:
-            message["reasoning_content"] = reasoning
-        if answer:
-            message["content"] = answer
+        parts = self._readers[index].feed(text, ended.finish_reason if ended else None)
+        if parts.reasoning:
+            message["reasoning_content"] = message["reasoning"] = parts.reasoning
+        if parts.content:
+            message["content"] = parts.content
+        if calls := parts.tool_calls:
+            if self._body.stream:
+                message["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls, self._calls[index])]
+            else:
+                message |= {"tool_calls": calls, "content": parts.content or None}
+            self._calls[index] += len(calls)
         logprobs = None
         if self._body.logprobs:
             entries = [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
@@ -155,9 +164,4 @@ def _by_text(token: Token) -> dict[str, float | None]:
 
 
 def _entry(token: Token) -> Json:
-    whole_characters = "\N{REPLACEMENT CHARACTER}" not in token.text
-    return {
-        "token": token.text,
-        "logprob": token.logprob,
-        "bytes": [*token.text.encode()] if whole_characters else None,
-    }
+    return {"token": token.text, "logprob": token.logprob, "bytes": [*token.raw]}

@@ -1,6 +1,8 @@
 """Tells a model's reasoning from its answer, in a whole text or as it streams."""
 
-_MARKERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
+from collections.abc import Mapping
+
+from ....model.responses import USUAL_MARKERS, awaited_marker
 
 
 class ReasoningSplitter:
@@ -9,8 +11,9 @@ class ReasoningSplitter:
     Only the markers, the blank before the first and the line breaks after the second are dropped.
     """
 
-    def __init__(self, prompt_end: str) -> None:
-        self._closing = next((_MARKERS[mark] for mark in _MARKERS if prompt_end.rstrip().endswith(mark)), None)
+    def __init__(self, prompt_end: str, markers: Mapping[str, str] = USUAL_MARKERS) -> None:
+        self._markers = markers
+        self._closing = awaited_marker(prompt_end, markers)
         self._at_start = self._closing is None
         self._just_closed = False
         self._held = ""
@@ -20,9 +23,9 @@ class ReasoningSplitter:
         text, self._held = self._held + text, ""
         if self._at_start:
             start = text.lstrip()
-            if opening := next((mark for mark in _MARKERS if start.startswith(mark)), None):
-                text, self._closing = start.removeprefix(opening), _MARKERS[opening]
-            elif not last and any(mark.startswith(start) for mark in _MARKERS):
+            if opening := next((mark for mark in self._markers if start.startswith(mark)), None):
+                text, self._closing = start.removeprefix(opening), self._markers[opening]
+            elif not last and any(mark.startswith(start) for mark in self._markers):
                 self._held = text
                 return "", ""
             self._at_start = False

@@ -2,14 +2,24 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
-from ....schemas import FilledText, Integer, Number, Strict, Text
-from ...foreign import ForeignRequest, Texts
+from ....schemas import (
+    FilledText,
+    Integer,
+    Message,
+    Neutral,
+    Parameters,
+    SamplingOptions,
+    Strict,
+    TemplateOptions,
+    Text,
+    Tool,
+)
+from ...foreign import Texts
 
 MAX_TOP_LOGPROBS = 20
 
-Neutral = dict[str, list[Any]]
 TokenCount = Annotated[Integer, Field(ge=0)]
 Alternatives = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -18,52 +28,56 @@ def _example(**body: Any) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": [{"model": "any", **body}]})
 
 
-class _Request(ForeignRequest):
+def _as_in_predict(name: str) -> Any:
+    return Parameters.model_fields[name]
+
+
+class _Request(Strict):
+    ignored: ClassVar[set[str]] = {
+        "user",
+        "safety_identifier",
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "prompt_cache_options",
+    }
+
     model: Text | None = Field(None, description="Any name: the server has one model, and the reply names it.")
     verifier: FilledText | None = Field(None, description="A trained verifier's name. Adds score and best.")
-    user: Text | None = Field(None, description="A label; not used or kept.")
+    add_special_tokens: bool = _as_in_predict("add_special_tokens")
 
 
-class StreamOptions(ForeignRequest):
+class StreamOptions(Strict):
     neutral_values: ClassVar[Neutral] = {"include_obfuscation": [False], "continuous_usage_stats": [False]}
 
     include_usage: bool = False
 
 
-class GenerationRequest(_Request):
+class GenerationRequest(_Request, SamplingOptions):
     neutral_values: ClassVar[Neutral] = {
-        "frequency_penalty": [0],
-        "presence_penalty": [0],
-        "logit_bias": [{}],
-        "min_p": [0],
-        "response_format": [{"type": "text"}],
+        "use_beam_search": [False],
+        "length_penalty": [1],
+        "include_stop_str_in_output": [False],
+        "skip_special_tokens": [False],
+        "bad_words": [[]],
     }
 
-    n: Annotated[Integer, Field(ge=1)] = 1
-    temperature: Annotated[Number, Field(ge=0, description="0 is greedy.")] = 0
-    top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[Integer, Field(ge=-1)] = Field(0, description="0 and -1 are off.")
-    repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
+    n: Integer = _as_in_predict("n")
+    best_of: Integer = _as_in_predict("best_of")
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: list[FilledText] = Field([], fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_hidden: bool = Field(False, description="Adds hidden and hit_cap to each choice, or to its last chunk.")
 
-    @field_validator("stop", mode="before", json_schema_input_type=FilledText | list[FilledText])
-    @classmethod
-    def _a_string_is_one_stop(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
     def parameters(self) -> dict[str, Any]:
-        """As `/predict`'s parameters."""
-        same = self.model_dump(include={"n", "temperature", "top_p", "repetition_penalty", "stop", "verifier"})
-        return same | {"top_k": max(self.top_k, 0), "seed": self.seed and self.seed % 2**64}
+        """Those that `/predict` has under the same name."""
+        same = {name: getattr(self, name) for name in self.model_fields_set & Parameters.model_fields.keys()}
+        return same | {"seed": self.seed and self.seed % 2**64}
 
 
 class CompletionRequest(GenerationRequest):
     model_config = _example(prompt="The capital of France is", max_tokens=8, return_hidden=True)
-    neutral_values: ClassVar[Neutral] = GenerationRequest.neutral_values | {"best_of": [1], "suffix": [""]}
+    neutral_values: ClassVar[Neutral] = GenerationRequest.neutral_values | {"suffix": [""]}
 
     prompt: Texts
     max_tokens: TokenCount = 16
@@ -71,72 +85,32 @@ class CompletionRequest(GenerationRequest):
     logprobs: Alternatives | None = Field(None, description="Score each token, with so many alternatives.")
 
 
-def _text_part(part: Any) -> Any:
-    if isinstance(part, dict) and (kind := part.get("type")) not in ("text", None):
-        raise ValueError(f"{kind!a:.60} parts are not supported, only text")
-    return part
+class ChatMessage(Message):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
 
-
-class TextPart(Strict):
-    type: Literal["text"]
-    text: Text
-
-
-class ChatMessage(ForeignRequest):
-    """The neutral values let a client send back a message as it received it."""
-
-    neutral_values: ClassVar[Neutral] = {
-        "tool_calls": [[]],
-        "tool_call_id": [],
-        "function_call": [],
-        "audio": [],
-        "refusal": [],
-        "annotations": [[]],
-        "type": ["text"],
-    }
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Annotated[TextPart, BeforeValidator(_text_part)]], Field(fail_fast=True)]
-    name: Text | None = None
-    reasoning_content: Text | None = None
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
+    @field_validator("role")
     @classmethod
-    def _a_string_is_one_part(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-    def as_message(self) -> dict[str, Any]:
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-            "name": self.name,
-            "reasoning_content": self.reasoning_content,
-        }
+    def _templates_know_no_developer(cls, role: str) -> str:
+        return "system" if role == "developer" else role
 
 
-class TemplateOptions(Strict):
-    enable_thinking: bool | None = None
-
-
-class ChatRequest(GenerationRequest):
+class ChatRequest(GenerationRequest, TemplateOptions):
     model_config = _example(
         messages=[{"role": "user", "content": "What is the capital of France?"}], max_tokens=32, return_hidden=True
     )
     neutral_values: ClassVar[Neutral] = GenerationRequest.neutral_values | {
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "parallel_tool_calls": [True, False],
+        "echo": [False],
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
         "audio": [],
         "prediction": [],
-        "reasoning_effort": [],
+        "moderation": [],
+        "tool_prompt": [""],
         "verbosity": ["medium"],
         "web_search_options": [],
         "service_tier": ["auto", "default"],
         "store": [False],
-        "metadata": [{}],
     }
 
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
@@ -144,9 +118,13 @@ class ChatRequest(GenerationRequest):
     max_tokens: TokenCount | None = Field(None, description="The older name of max_completion_tokens.")
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    safety_identifier: Text | None = Field(None, description="As user.")
-    prompt_cache_key: Text | None = Field(None, description="As user; the prefix cache needs no key.")
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    tool_choice: Literal["auto", "none"] = Field("auto", description="A call cannot be forced.")
+    parallel_tool_calls: bool = Field(True, description="false reports only the first call.")
+    reasoning_effort: FilledText | None = Field(None, description="For a chat template that reads it; or none.")
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return self.tools if self.tool_choice == "auto" else []
 
     @field_validator("top_logprobs")
     @classmethod
@@ -158,7 +136,7 @@ class ChatRequest(GenerationRequest):
 
 class EmbeddingRequest(_Request):
     model_config = _example(input=["A cat sat.", "A dog ran."])
-    neutral_values: ClassVar[Neutral] = {"dimensions": []}
 
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Integer | None = Field(None, description="Only the model's own width.")

@@ -1,0 +1,69 @@
+"""Holds an answer to a JSON schema, with llguidance."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import InvalidInput, TooLarge, one_line
+
+MAX_SCHEMA_CHARACTERS = 2**18
+_FIELD = "parameters.response_format"
+# One line, as json.dumps writes it. Given free white space, a small model can spend its whole answer on that.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def read_vocabulary(tokenizer: Any, size: int, end_tokens: list[int]) -> Any:
+    """llguidance's own index of a tokenizer. It takes about a second to build."""
+    from llguidance.hf import from_tokenizer
+
+    try:
+        return from_tokenizer(tokenizer, max(size, len(tokenizer)), end_tokens)
+    except ValueError as error:
+        raise InvalidInput(f"not supported with this model's tokenizer: {one_line(error)}", _FIELD) from None
+
+
+class Grammar:
+    """A schema that is known to compile. With `reasoning_end`, free text up to that marker comes before the JSON."""
+
+    def __init__(self, vocabulary: Any, schema: Mapping[str, Any], reasoning_end: str | None = None) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        # A caller's own x-guidance could switch checks off, and the answer would no longer be valid.
+        self.schema = json.dumps({**schema, "x-guidance": _LAYOUT}, ensure_ascii=False)
+        if len(self.schema) > MAX_SCHEMA_CHARACTERS:
+            raise TooLarge(f"the schema is longer than the limit of {MAX_SCHEMA_CHARACTERS} characters", _FIELD)
+        self.reasoning_end = reasoning_end
+        self.lark = f"{_start_rule(vocabulary, reasoning_end)}\nanswer: %json {self.schema}"
+        self._fresh = LLMatcher(vocabulary, self.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self.follow().allowed([])
+
+    def follow(self) -> "Follower":
+        return Follower(self._fresh.deep_copy())
+
+
+class Follower:
+    """One answer's way through a grammar."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+        self._consumed = 0
+
+    def allowed(self, answer: list[int]) -> bytes:
+        """The tokens that may come next: a bit for each, the lowest first."""
+        if new := answer[self._consumed :]:
+            self._matcher.consume_tokens(new)
+            self._consumed = len(answer)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().strip().splitlines()[0]
+            raise InvalidInput(f"the schema cannot be followed: {cause:.300}", _FIELD)
+        return mask
+
+
+def _start_rule(vocabulary: Any, reasoning_end: str | None) -> str:
+    if reasoning_end is None:
+        return "start: answer"
+    tokens = vocabulary.tokenize_str(reasoning_end, parse_special=True)
+    if len(tokens) == 1 and vocabulary.is_special_token(tokens[0]):  # no text pattern matches such a token
+        return f"start: /(?s:.*)/ <[{tokens[0]}]> /\\n{{0,2}}/ answer"
+    return f"start: reasoning /\\n{{0,2}}/ answer\nreasoning[lazy]: /(?s:.*)/ {json.dumps(reasoning_end)}"
