@@ -22,12 +22,15 @@ class Settings(BaseSettings):
         description=f"Hub id or folder. Default: {ENDPOINT_MOUNT} if it holds a model, else {DEFAULT_MODEL}.",
     )
     revision: str | None = Field(None, description="Hub branch, tag or commit.")
+    adapter: str | None = Field(None, description="A PEFT LoRA folder or Hub id, merged into the model at load.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is the checkpoint's own on a GPU, and the fastest that a CPU really has."
     )
     device: str = Field("auto", description="auto spreads the model over all GPUs, or uses the CPU; or cpu, cuda:1.")
+    cpu_offload: bool = Field(False, description="Keep on the CPU the layers that do not fit on the GPUs.")
     runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")
-    compiled: bool = Field(True, description="Use the compiled CPU kernels. The first start builds them.")
+    kernels: Literal["auto", "cpu", "triton", "torch"] = Field("auto", description="Override the choice of kernels.")
+    compiled: bool = Field(True, description="Off, auto kernels are torch's, so that the first start builds nothing.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     kv_cache_mb: int | None = Field(
         None, ge=1, description="KV store size in MiB. Default: from the model's size and free memory."

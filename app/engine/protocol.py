@@ -122,6 +122,7 @@ class EngineFacts:
     has_final_norm: bool
     context: int  # the model's, or the KV store's size if that is smaller
     max_batch_tokens: int
+    layers: frozenset[int] | None = None  # those whose states it can give, if not all
 
 
 @dataclass

@@ -1,15 +1,28 @@
 """Loading a checkpoint as it is."""
 
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    SiglipVisionConfig,
+)
 from transformers.utils import cached_file
 
 from ..errors import LoadFailed, one_line
+from .adapter import CONFIG as ADAPTER_CONFIG
+from .adapter import Adapter, find
 from .hardware import fastest_cpu_dtype, free_bytes
+
+_TOWERS = {"vision_tower", "vision_model", "visual", "audio_tower"}  # of a multimodal wrapper; text never reaches them
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,8 @@ class ModelSource:
     dtype: str = "auto"
     device: str = "auto"
     trust_remote_code: bool = False
+    adapter: str | None = None
+    cpu_offload: bool = False
 
 
 class Checkpoint:
@@ -26,12 +41,21 @@ class Checkpoint:
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        self._where = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
         try:
+            self.adapter = Adapter(source.adapter) if source.adapter else None
+            if find(source.name, ADAPTER_CONFIG, source.revision):
+                self._source = source = self._take_adapter(source)
+            self._where = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
             self.config = AutoConfig.from_pretrained(source.name, **self._where)
             self.folder = Path(cached_file(source.name, "config.json", revision=source.revision)).parent
         except Exception as error:
             raise self._failure(error) from error
+
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """A name and a revision. An adapter may bring its own tokenizer and template."""
+        holder = self.adapter if self.adapter and self.adapter.has_tokenizer() else self._source
+        return holder.name, holder.revision
 
     @property
     def revision(self) -> str | None:
@@ -55,24 +79,69 @@ class Checkpoint:
             if device == "cpu" and not quantized:
                 dtype = fastest_cpu_dtype() if dtype == "auto" else dtype
                 self._check_fit(dtype)
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self._source.name, dtype=dtype, device_map=device, output_loading_info=True, **self._where
+            model, report = self._auto_class().from_pretrained(
+                self._source.name,
+                config=self._text_only_config(),
+                dtype=dtype,
+                device_map=device,
+                output_loading_info=True,
+                **self._where,
             )
+            # transformers fills these with random numbers, and the states would look fine.
+            if missing := sorted(key for key in report["missing_keys"] if _TOWERS.isdisjoint(key.split("."))):
+                raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+            self._check_placement(set(getattr(model, "hf_device_map", {}).values()))
+            for holder in (model, model.base_model):
+                for name in _TOWERS.intersection(dict(holder.named_children())):
+                    setattr(holder, name, None)
+            model = self.adapter.merge_into(model) if self.adapter else model
         except Exception as error:
             raise self._failure(error) from error
-        if "disk" in getattr(model, "hf_device_map", {}).values():
-            raise self._failure(MemoryError("it does not fit in the memory of the GPUs and the CPU together"))
-        # transformers fills these with random numbers, and the states would look fine.
-        if missing := sorted(report["missing_keys"]):
-            raise self._failure(ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}"))
         return model.eval().requires_grad_(False)
+
+    def _take_adapter(self, source: ModelSource) -> ModelSource:
+        """The model that was named is an adapter. Returns its base."""
+        if self.adapter:
+            raise ValueError("it is an adapter itself: name its base model, or leave adapter out")
+        if find(source.name, "config.json", source.revision):
+            raise ValueError("it holds both a model and an adapter: move the adapter out, and name it as adapter")
+        self.adapter = Adapter(source.name, source.revision)
+        if not (base := self.adapter.config.get("base_model_name_or_path")):
+            raise ValueError("it is an adapter that names no base model: give the base as model, and this as adapter")
+        return replace(source, name=base, revision=self.adapter.config.get("revision"))
+
+    def _auto_class(self) -> Any:
+        kind = type(self.config)
+        wrapped = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return AutoModelForImageTextToText if wrapped and not self.config.is_encoder_decoder else AutoModelForCausalLM
+
+    def _text_only_config(self) -> Any:
+        config = deepcopy(self.config)
+        if config.model_type == "gemma3n":  # its vision tower needs timm to be built, only to be dropped
+            kept = ("hidden_size", "rms_norm_eps", "vocab_offset", "vocab_size")
+            sizes = {name: getattr(config.vision_config, name) for name in kept}
+            config.vision_config = SiglipVisionConfig(num_hidden_layers=0, num_attention_heads=1, **sizes)
+        return config
 
     def _check_fit(self, dtype: torch.dtype) -> None:
         with torch.device("meta"):
-            outline = AutoModelForCausalLM.from_config(self.config, trust_remote_code=self._source.trust_remote_code)
+            outline = self._auto_class().from_config(
+                self._text_only_config(), trust_remote_code=self._source.trust_remote_code
+            )
         needed, free = outline.num_parameters() * dtype.itemsize, free_bytes("cpu")
         if needed > free:
             raise MemoryError(f"it does not fit: its weights take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free")
+
+    def _check_placement(self, places: set[int | str]) -> None:
+        if "disk" in places:
+            raise MemoryError("it does not fit in the memory of the GPUs and the CPU together")
+        if (
+            "cpu" in places
+            and self._source.device == "auto"
+            and torch.cuda.is_available()
+            and not self._source.cpu_offload
+        ):
+            raise MemoryError("it does not fit on the GPUs; cpu_offload keeps the rest on the CPU, many times slower")
 
     def _failure(self, error: Exception) -> LoadFailed:
         return LoadFailed(f"Cannot load the model {self._source.name}: {one_line(error)}")

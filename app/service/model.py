@@ -1,6 +1,6 @@
 """Opens the model that the settings name, on the engine that they ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 from transformers.utils import logging as transformers_logging
 
@@ -23,13 +23,12 @@ class ServedModel:
 
 def open_model(settings: Settings) -> ServedModel:
     transformers_logging.disable_progress_bar()
-    checkpoint = Checkpoint(
-        ModelSource(settings.model, settings.revision, settings.dtype, settings.device, settings.trust_remote_code)
-    )
-    tokenizer = load_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
-    options = EngineOptions(
-        settings.runner, settings.compiled, settings.kv_cache_mb, settings.max_batch_tokens, settings.max_batch_rows
-    )
+    loading = settings.model_dump(include={field.name for field in fields(ModelSource)})
+    checkpoint = Checkpoint(ModelSource(settings.model, **loading))
+    tokenizer = load_tokenizer(*checkpoint.tokenizer_source, settings.trust_remote_code)
+    options = EngineOptions(**settings.model_dump(include={field.name for field in fields(EngineOptions)}))
+    if options.kernels == "auto" and not settings.compiled:
+        options = replace(options, kernels="torch")
     try:
         codec = TextCodec(
             tokenizer, checkpoint.end_tokens(), checkpoint.config.get_text_config(decoder=True).vocab_size
@@ -39,5 +38,6 @@ def open_model(settings: Settings) -> ServedModel:
         raise
     except Exception as error:
         raise LoadFailed(f"Cannot run the model {settings.model}: {one_line(error)}") from error
-    identity = fingerprint(weight_samples(checkpoint.folder), checkpoint.config, tokenizer.get_vocab())
+    samples = weight_samples(checkpoint.folder) + ([checkpoint.adapter.digest()] if checkpoint.adapter else [])
+    identity = fingerprint(samples, checkpoint.config, tokenizer.get_vocab())
     return ServedModel(engine, codec, identity, checkpoint.revision)

@@ -12,17 +12,19 @@ import pytest
 import torch
 
 from lasttoken.model.hardware import cpu_has, has_matrix_unit
-from lasttoken.schemas import PredictRequest
+from lasttoken.schemas import Parameters, PredictRequest
+from lasttoken.service.results import Extras
 from tests.support.models import GPT2, SMOL, TINY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
 
 LEAN = {SMOL, "llama", "qwen2", "qwen3", "mistral"}
-STOCK = {"hybrid", "hybrid_moe", "long_rope"}
+STOCK = {"long_rope"}
+RECURRENT = {"hybrid", "hybrid_moe"}
 CASES = [
     *((name, {}) for name in (SMOL, GPT2, *TINY)),
-    *((name, {"compiled": False}) for name in ("qwen3", "mistral", "nested")),
-    *((name, {"runner": "stock"}) for name in (GPT2, "gemma2")),
+    *((name, {"compiled": False}) for name in ("mistral", "hybrid")),
+    *((name, {"runner": "stock"}) for name in ("gemma2", "hybrid")),
 ]
 
 
@@ -43,7 +45,7 @@ def prompts(count, seed, longest=45):
 
 def packed_only(service):
     if service.info()["runner"] != "packed":
-        pytest.skip("the stock runner has no prefix reuse or preemption")
+        pytest.skip("the stock runner has no prefix reuse")
 
 
 def test_the_runner_follows_the_layers(case):
@@ -99,11 +101,13 @@ def test_under_fifty_callers_some_of_whom_leave(case):
 
 
 def test_after_a_prefix_hit(case):
-    *_, service, stock = case
+    name, _, service, stock = case
     packed_only(service)
     prompt = list(range(100, 150))
     ask(service, [prompt], max_new_tokens=2)
-    for again, skipped in ((prompt, 48), (prompt[:32], 16), ([*prompt[:40], 11, 12], 32)):
+    # A recurrent state is saved at a prompt's last whole block, and where two prompts have been seen to part.
+    hits = (48, 0, 16, 32) if name in RECURRENT else (48, 16, 32, 32)
+    for again, skipped in zip((prompt, prompt[:32], [*prompt[:40], 11], [*prompt[:40], 12]), hits, strict=True):
         before = service.stats().cached_tokens
         reply = ask(service, [again], max_new_tokens=3)
         assert service.stats().cached_tokens - before == skipped
@@ -111,13 +115,29 @@ def test_after_a_prefix_hit(case):
         assert_greedy(reply, stock)
 
 
-def test_after_preemption(case):
+def test_several_answers_share_one_prefill_and_one_scoring_of_the_prompt(case):
     *_, service, stock = case
     packed_only(service)
-    # Each row is admitted with two blocks and ends with four.
-    rows = service.stats().kv_capacity_tokens // 48
-    before = service.stats().preemptions
-    reply = ask(service, [[10 + row, *range(30, 59)] for row in range(rows)], max_new_tokens=24)
+    prompt, before = list(range(200, 163, -1)), service.stats().computed_tokens
+    parameters = Parameters(n=4, temperature=1, seed=0, max_new_tokens=3, return_token_ids=True, logprobs=True)
+    call = service.submit(PredictRequest(inputs=[prompt], parameters=parameters), Extras(prompt_logprobs=True))
+    reply = call.reply()
+    assert service.stats().computed_tokens - before == len(prompt) + sum(reply["n_tokens"])
+    assert len({tuple(answer) for answer in reply["token_ids"]}) > 1
+    assert_exact_states(reply, stock)
+    for row in call.rows():
+        assert difference([token.logprob for token in row.prompt_tokens[1:]], stock.logprobs(prompt)) <= TOLERANCE
+
+
+def test_after_preemption(case):
+    name, _, service, stock = case
+    capacity, before = service.stats().kv_capacity_tokens, service.stats().preemptions
+    if name in STOCK:
+        pytest.skip("the answers would cross the length where the rotation changes")
+    # Each row is admitted with room for one more block, and needs two or more.
+    rows = min(capacity // 48, 12)
+    length = capacity // rows // 16 * 16 - 18
+    reply = ask(service, [[10 + row, *range(30, 29 + length)] for row in range(rows)], max_new_tokens=24)
     assert service.stats().preemptions > before
     assert_exact_states(reply, stock)
     assert_greedy(reply, stock)
@@ -137,7 +157,7 @@ def test_float32_weights_that_would_not_survive_sixteen_bits_are_kept_whole(tmp_
         assert_exact_states(ask(service, prompts(3, seed=5), max_new_tokens=4), Stock.of(path), 2e-5)
 
 
-@pytest.mark.parametrize("name", [SMOL, "qwen3_moe"])
+@pytest.mark.parametrize("name", [SMOL, "hybrid_moe"])
 def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_path):
     path = save_tiny(tmp_path, name) if name in TINY else name
     exact, rough = Stock.of(path), Stock(path, torch.bfloat16)
@@ -158,11 +178,11 @@ def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_pat
 
 
 @pytest.mark.skipif(not cpu_has("avx2"), reason="the compiled kernels need AVX2")
-@pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("name", ["qwen3", "hybrid_moe"])
 def test_the_number_of_threads_changes_no_bit(name, tmp_path, monkeypatch):
     path, replies = save_tiny(tmp_path, name), []
     for threads in (1, 3):
-        for module in ("runners.lean", "kernels.cpu.modules"):
+        for module in ("runners.lean", "kernels.cpu.layers", "kernels.cpu.store", "kernels.cpu.recurrent"):
             monkeypatch.setattr(f"lasttoken.engine.local.{module}.team_size", lambda threads=threads: threads)
         with service_on(path) as service:
             assert service.info()["kernels"] != "torch"

@@ -4,16 +4,18 @@ import threading
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from lasttoken.engine.local.kernels.torch.attention import TorchStore
+from lasttoken.engine.local.runners.forward import Forward
 from lasttoken.engine.local.runners.packed import PackedRunner
 from lasttoken.engine.local.runners.stock import StockRunner
-from lasttoken.engine.local.scheduling.packed import PackedScheduler
+from lasttoken.engine.local.scheduling.scheduler import Scheduler
 from lasttoken.errors import Cancelled, LoadFailed, NonFiniteOutput, Overloaded, StepFailed, Unavailable
 from lasttoken.schemas import Parameters, PredictRequest
-from tests.support.models import save_tiny
+from tests.support.models import VOCABULARY, save_tiny
 from tests.support.services import ask, assert_exact_states, service_on
-from tests.support.stock import Stock
+from tests.support.stock import TOLERANCE, Stock, difference
 
 POISON = 77
 PROMPT = list(range(100, 140))
@@ -78,12 +80,77 @@ def test_a_step_out_of_memory_is_retried_smaller(model, monkeypatch, runner, kin
         run = kind.run
 
         def small_device(runner, step):
-            if sum(chunk.end - chunk.start for chunk in step.chunks) > 50:
-                raise torch.OutOfMemoryError("full")
+            if step.tokens > 50:
+                torch.empty(2**60, dtype=torch.uint8)  # what a CPU really raises
             return run(runner, step)
 
         monkeypatch.setattr(kind, "run", small_device)
         assert_exact_states(ask(service, [[row, *PROMPT] for row in range(10, 16)], max_new_tokens=3), Stock.of(model))
+
+
+def count_forwards(monkeypatch):
+    forwards, call = [], Forward.__call__
+
+    def counted(*arguments, **inputs):
+        forwards.append(len(inputs["input_ids"]))
+        return call(*arguments, **inputs)
+
+    monkeypatch.setattr(Forward, "__call__", counted)
+    return forwards
+
+
+def test_the_batch_grows_back_after_running_out_of_memory_once(model, monkeypatch):
+    with service_on(model, runner="stock") as service:
+        run, forwards = StockRunner.run, count_forwards(monkeypatch)
+
+        def full_once(runner, step):
+            if len(forwards) == 3 and service.stats().preemptions == 0:
+                raise torch.OutOfMemoryError("full")
+            return run(runner, step)
+
+        monkeypatch.setattr(StockRunner, "run", full_once)
+        reply = ask(service, [[10 + row, 20, 30] for row in range(32)], max_new_tokens=60)
+        assert service.stats().preemptions
+        assert len(forwards) < 2 * 60
+        assert_exact_states(reply, Stock.of(model))
+
+
+def test_separate_callers_share_the_stock_runners_forwards(model, monkeypatch):
+    with service_on(model, runner="stock") as service:
+        forwards, calls = count_forwards(monkeypatch), []
+
+        def arrive():  # one more after each step
+            if len(calls) < 24:
+                calls.append(service.submit(request(PROMPT[: 5 + len(calls)], max_new_tokens=40)))
+
+        service.submit(request(PROMPT, max_new_tokens=40), on_progress=arrive).reply()
+        for call in calls:
+            assert_exact_states(call.reply(), Stock.of(model))
+        assert sum(forwards) / len(forwards) > 8
+
+
+def test_a_long_prompt_is_scored_in_slices_on_the_stock_runner(tmp_path, monkeypatch):
+    path, heights = save_tiny(tmp_path, "gemma2"), []  # it caps what its head gives
+    monkeypatch.setattr("lasttoken.engine.local.runners.forward._LOGIT_ROWS", 16)
+
+    def note(module, inputs, output):
+        heights.append(getattr(output, "shape", ())[-2:])
+
+    with service_on(path, runner="stock") as service, register_module_forward_hook(note):
+        reply = ask(service, [PROMPT], mode="embed", logprobs=True)
+    assert max(shape[0] for shape in heights if shape[1:] == (VOCABULARY,)) == 16
+    assert difference(reply["logprobs"][0], Stock.of(path).logprobs(PROMPT)) <= TOLERANCE
+
+
+def test_a_lost_device_stops_the_engine_and_fails_its_health(model, monkeypatch):
+    def lost(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    with service_on(model, compiled=False) as service:
+        monkeypatch.setattr(PackedRunner, "run", lost)
+        for attempt in (lambda: ask(service, [PROMPT]), service.check_health):
+            with pytest.raises(Unavailable, match="illegal memory access"):
+                attempt()
 
 
 def test_a_caller_that_leaves_frees_its_memory_at_the_next_step(model):
@@ -108,7 +175,7 @@ def test_if_the_engine_thread_dies_no_one_waits_for_ever(model, monkeypatch):
     with service_on(model) as service:
         running, release = hold(service)
         queued = service.submit(request(PROMPT))
-        monkeypatch.setattr(PackedScheduler, "schedule", lambda _: 1 / 0)
+        monkeypatch.setattr(Scheduler, "schedule", lambda _: 1 / 0)
         release.set()
         for wait in (running.reply, queued.reply, lambda: ask(service, "Hello")):
             with pytest.raises(Unavailable):

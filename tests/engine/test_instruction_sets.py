@@ -10,13 +10,13 @@ from lasttoken.model.hardware import cpu_has
 
 PROGRAM = """
 import torch
-from lasttoken.engine.local.kernels.cpu.modules import PackedLinear
+from lasttoken.engine.local.kernels.cpu.layers import PackedMatrices
 from lasttoken.engine.local.kernels.cpu.tiles import ROWS
 assert ROWS == 6
 torch.manual_seed(0)
 weight, bias = torch.randn(70, 48).bfloat16(), torch.randn(70)
 for dtype, bound in ((torch.float32, 1e-5), (torch.bfloat16, 0.13)):
-    linear = PackedLinear(weight.to(dtype), bias)
+    linear = PackedMatrices([weight.to(dtype)], bias).linear
     for rows in (0, *range(1, 14), 250):
         inputs = torch.randn(rows, 48).to(dtype)
         torch.testing.assert_close(linear(inputs).float(), inputs.float() @ weight.float().T + bias, atol=bound, rtol=0)

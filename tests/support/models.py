@@ -31,7 +31,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _LINEAR = {
     "layer_types": ["linear_attention", "full_attention"] * 2,
     "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
+    "linear_value_head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
@@ -44,8 +44,12 @@ TINY = {
     "llama": ("llama", SHAPE | {"attention_bias": True, "mlp_bias": True}),
     "qwen2": ("qwen2", SHAPE | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2}),
     "qwen3": ("qwen3", SHAPE),
-    "qwen3_moe": ("qwen3_moe", SHAPE | _EXPERTS),
-    "mistral": ("mistral", SHAPE | {"sliding_window": 11}),
+    "qwen3_moe": ("qwen3_moe", SHAPE | _EXPERTS | {"head_dim": 64, "num_key_value_heads": 1, "num_hidden_layers": 3}),
+    "mistral": (
+        "mistral",
+        SHAPE
+        | {"sliding_window": 11, "head_dim": 96, "num_attention_heads": 14, "num_hidden_layers": 1, "hidden_size": 224},
+    ),
     "gemma2": ("gemma2", SHAPE | {"sliding_window": 7, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}),
     "gpt_oss": ("gpt_oss", SHAPE | {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "nested": (

@@ -8,29 +8,23 @@ from typing import Any
 
 import torch
 
-from ...errors import LoadFailed
-from ...model.hardware import free_bytes
 from ...model.text import TextCodec
 from ..protocol import EngineFacts
 from .engine import LocalEngine
 from .loop import Loop
-from .runners.choice import PackedChoice, choose_runner
-from .runners.forward import Forward
-from .scheduling.blocks import BLOCK_TOKENS, blocks_for
-from .scheduling.cohorts import CohortScheduler
-from .scheduling.packed import PackedScheduler
+from .runners.choice import choose_runner
+from .scheduling.memory import Memory
 from .scheduling.scheduler import Scheduler
+from .sizing import store_sizes
 
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 _UNSTATED_CONTEXT = 2**16  # for models with no positions of their own
-_CPU_STORE_BYTES = 2**30
-_MOST_TOKENS = 2**23
 
 
 @dataclass(frozen=True)
 class EngineOptions:
     runner: str = "auto"
-    compiled: bool = True
+    kernels: str = "auto"
     kv_cache_mb: int | None = None
     max_batch_tokens: int | None = None
     max_batch_rows: int = 128
@@ -54,55 +48,25 @@ def build_engine(load_model: Callable[[], Any], options: EngineOptions, codec: T
 
 @torch.inference_mode()
 def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCodec | None = None) -> LocalEngine:
-    forward = Forward(load_model())
-    config = forward.model.config.get_text_config(decoder=True)
-    context = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), _UNSTATED_CONTEXT)
-    devices = sorted({str(parameter.device) for parameter in forward.model.parameters()})
-    dtype = forward.model.dtype
-    max_tokens = options.max_batch_tokens or (512 if devices == ["cpu"] else 4096)
-
-    choice = choose_runner(forward, load_model, options.runner, options.compiled)
-    scheduler: Scheduler
-    if isinstance(choice, PackedChoice):
-        blocks = _store_blocks(choice.runner.block_bytes, context, options)
-        choice.runner.resize(blocks)
-        scheduler = PackedScheduler(max_tokens, options.max_batch_rows, blocks)
-    else:
-        # The model's cache is its own, so admission goes by an estimate, and no length is refused for it.
-        heads = getattr(config, "num_attention_heads", 1)
-        layer_bytes = 2 * dtype.itemsize * forward.width * (getattr(config, "num_key_value_heads", 0) or heads) // heads
-        block_bytes = BLOCK_TOKENS * forward.depth * layer_bytes // len(devices)
-        tokens = BLOCK_TOKENS * _store_blocks(dict.fromkeys(devices, block_bytes), context, options)
-        scheduler = CohortScheduler(max_tokens, options.max_batch_rows, tokens, choice.spread, choice.cohort_rows)
-
-    packed = isinstance(choice, PackedChoice)
+    choice = choose_runner(load_model, options.runner, options.kernels)
+    forward, rows = choice.forward, options.max_batch_rows
+    stated = (getattr(forward.config, name, None) or 0 for name in _CONTEXT_FIELDS)
+    context = next((length for length in stated if length > 0), _UNSTATED_CONTEXT)
+    max_tokens = options.max_batch_tokens or (512 if forward.devices == ["cpu"] else 4096)
+    blocks, slots = store_sizes(choice.token_bytes, choice.state_bytes, context, rows, options.kv_cache_mb)
+    choice.runner.allocate(choice.spec, blocks, slots)
+    scheduler = Scheduler(max_tokens, rows, Memory(blocks, slots, paged=choice.packed))
     facts = EngineFacts(
-        device=",".join(devices),
-        dtype=str(dtype).removeprefix("torch."),
-        runner="packed" if packed else "stock",
+        device=",".join(forward.devices),
+        dtype=str(forward.dtype).removeprefix("torch."),
+        runner="packed" if choice.packed else "stock",
         runner_reason=choice.reason,
-        kernels=choice.kernels if isinstance(choice, PackedChoice) else "torch",
+        kernels=choice.kernels,
         depth=forward.depth,
         width=forward.width,
         has_final_norm=forward.final_norm is not None,
-        context=min(context, scheduler.capacity_tokens) if packed else context,
+        context=min(context, scheduler.capacity_tokens) if choice.packed else context,
         max_batch_tokens=max_tokens,
+        layers=None if len(forward.layers) > forward.depth else frozenset({*forward.layers, forward.depth}),
     )
     return LocalEngine(Loop(scheduler, choice.runner, codec.decode_known if codec else None), facts)
-
-
-def _store_blocks(block_bytes: dict[str, int], context: int, options: EngineOptions) -> int:
-    """A GPU gives most of its free memory. A CPU is shared, and gives 1 GiB or one whole context."""
-    fitting = min(free_bytes(device) // size for device, size in block_bytes.items())
-    if options.kv_cache_mb:
-        blocks = options.kv_cache_mb * 2**20 // sum(block_bytes.values())
-    elif "cpu" in block_bytes:
-        blocks = min(max(_CPU_STORE_BYTES // block_bytes["cpu"], blocks_for(context)), fitting // 2)
-    else:
-        blocks = fitting * 4 // 5
-    if not 1 <= blocks <= fitting:
-        block_mb = sum(block_bytes.values()) / 2**20
-        raise LoadFailed(
-            f"The KV store does not fit: kv_cache_mb must lie between {block_mb:.1f} and {fitting * block_mb:.0f} here"
-        )
-    return min(blocks, options.max_batch_rows * blocks_for(context), blocks_for(_MOST_TOKENS))

@@ -1,6 +1,7 @@
 """The one thread that owns the model."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -9,13 +10,15 @@ from queue import SimpleQueue
 
 import torch
 
-from ...errors import Cancelled, StepFailed, Unavailable
+from ...errors import Cancelled, StepFailed, Unavailable, one_line
 from ..protocol import EngineFacts, EngineStats, Failure, Listener, Request
-from .loop import Loop, News
-from .step import Step
+from .loop import Loop, News, StepFault
 
 logger = logging.getLogger(__name__)
-_STEPS_BEFORE_REGROWTH = 256  # after running out of memory, so many good steps earn a doubled budget
+# After running out of memory, so many good steps earn a doubled budget. Each attempt that fails makes the wait longer.
+_FIRST_WAIT, _LONGEST_WAIT = 4, 4096
+# On a CPU torch raises a plain RuntimeError, and so do some CUDA libraries.
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED|bad_alloc", re.I)
 
 
 class LocalEngine:
@@ -23,6 +26,7 @@ class LocalEngine:
         self.facts = facts
         self._loop = loop
         self._full_budget = loop.scheduler.max_tokens
+        self._wait, self._good_steps, self._regrown = _FIRST_WAIT, 0, False
         self._inbox: SimpleQueue[Callable[[], News | None] | None] = SimpleQueue()
         self._lock = threading.Lock()  # guards `_listeners` and `_stopped`
         self._listeners: dict[Request, Listener] = {}
@@ -51,7 +55,7 @@ class LocalEngine:
             raise Unavailable(self._stopped)
 
     def clear_prefix_cache(self) -> None:
-        self._inbox.put(self._loop.scheduler.forget_prefixes)
+        self._inbox.put(self._loop.scheduler.memory.forget_prefixes)
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -59,15 +63,17 @@ class LocalEngine:
             self._thread.join()
 
     def _run(self) -> None:
+        cause = ""
         try:
             with torch.inference_mode():
                 while self._read_inbox():
                     self._step()
-        except Exception:
+        except Exception as error:
             logger.exception("The engine has stopped")
+            cause = f" ({one_line(error)})"
         finally:
             with self._lock:
-                self._stopped = "The engine has stopped; restart the server"
+                self._stopped = f"The engine has stopped{cause}; restart the server"
             self._loop.groups.clear()
             self._tell({request: [Failure(Unavailable(self._stopped))] for request in self._listeners})
 
@@ -82,28 +88,32 @@ class LocalEngine:
         return True
 
     def _step(self) -> None:
-        loop, scheduler = self._loop, self._loop.scheduler
-        step = scheduler.schedule()
+        scheduler = self._loop.scheduler
         try:
-            outcome = loop.run(step)
-        except Exception as error:
-            self._recover(step, error)
+            self._tell(self._loop.step())
+        except StepFault as fault:
+            self._recover(fault)
             return
-        self._tell(loop.settle(step, outcome))
-        if loop.stats.steps % _STEPS_BEFORE_REGROWTH == 0:
+        self._good_steps += 1
+        if self._good_steps >= self._wait:
+            self._good_steps, self._regrown = 0, scheduler.max_tokens < self._full_budget
+            self._wait = self._wait if self._regrown else _FIRST_WAIT
             scheduler.max_tokens = min(self._full_budget, 2 * scheduler.max_tokens)
 
-    def _recover(self, step: Step, error: Exception) -> None:
-        """Out of memory, the step is tried again at half the size. Any other fault fails the requests in it."""
-        scheduler, requests = self._loop.scheduler, self._loop.requests_in(step)
-        scheduler.take_back(step)
-        tokens = sum(chunk.end - chunk.start for chunk in step.chunks)
-        if isinstance(error, torch.OutOfMemoryError) and min(tokens, scheduler.max_tokens) > 1:
-            scheduler.max_tokens = min(tokens, scheduler.max_tokens) // 2
-            logger.warning("Out of memory; retrying with %d tokens a step", scheduler.max_tokens)
-            return
+    def _recover(self, fault: StepFault) -> None:
+        """Out of memory halves the steps, and a lost device stops the engine. Other faults fail the step's requests."""
+        error, scheduler = fault.cause, self._loop.scheduler
+        self._tell(fault.news)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            if half := min(fault.tokens, scheduler.max_tokens) // 2:
+                logger.warning("Out of memory; retrying with %d tokens a step", half)
+                self._wait = min(_LONGEST_WAIT, 4 * self._wait) if self._regrown else self._wait
+                scheduler.max_tokens, self._good_steps, self._regrown = half, 0, False
+                return
+        elif isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error):
+            raise error  # every later call on that device would fail too
         logger.error("A step failed", exc_info=error)
-        for request in requests:
+        for request in fault.requests:
             failure = StepFailed(f"The model failed on this batch: {type(error).__name__}: {error}")
             self._tell(self._loop.fail(request, failure))
 

@@ -2,17 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from ...errors import LasttokenError, NonFiniteOutput
 from ..protocol import EngineStats, Event, Failure, Request
 from .outcome import Outcome, record
 from .runners.base import Runner
-from .scheduling.scheduler import Scheduler, SequenceGroup
+from .scheduling.groups import SequenceGroup
+from .scheduling.scheduler import Scheduler
 from .sequence import Decode, Sequence
 from .steering import Steering
 from .step import Step
 
 News = dict[Request, list[Event]]
+
+
+@dataclass
+class StepFault(Exception):
+    """A step did not run to its end. Every sequence is waiting again, with all that it had got."""
+
+    cause: Exception
+    news: News
+    requests: set[Request]  # those in the step
+    tokens: int
 
 
 class Loop:
@@ -33,13 +45,13 @@ class Loop:
         group = self.groups[request] = self.scheduler.add(firsts, request.bulk)
         self._requests[group] = request
         self.stats.prompt_tokens += n * sum(len(prompt.tokens) for prompt in request.prompts)
-        self._update_gauges()
+        self._take_stock()
 
     def fail(self, request: Request, error: LasttokenError) -> News:
         if request not in self.groups:
             return {}
         self._remove(request)
-        self._update_gauges()
+        self._take_stock()
         return {request: [Failure(error)]}
 
     def prune(self, request: Request, rows: Collection[int]) -> News:
@@ -49,21 +61,31 @@ class Loop:
         for sequence in chosen:
             sequence.prune()
         ends = self._end_satisfied(group, chosen)
-        self._update_gauges()
+        self._take_stock()
         return {request: ends} if ends else {}
 
-    def requests_in(self, step: Step) -> set[Request]:
-        return {self._requests[self.scheduler.running[chunk.sequence]] for chunk in step.chunks}
+    def step(self) -> News:
+        step, outcome = self.scheduler.schedule(), Outcome()
+        try:
+            record(outcome, step, self._runner.run(step), self._steering)
+        except Exception as error:
+            requests = {self._requests[self.scheduler.running[chunk.sequence]] for chunk in step.chunks}
+            news = self._settle(step, outcome)
+            self.scheduler.start_again()
+            self._take_stock()
+            raise StepFault(error, news, requests, step.tokens) from None
+        stats = self.stats
+        stats.steps += 1
+        stats.batch_rows += len(step.chunks)
+        stats.computed_tokens += step.tokens
+        return self._settle(step, outcome)
 
-    def run(self, step: Step) -> Outcome:
-        """The part that can fail."""
-        return record(step, self._runner.run(step), self._steering)
-
-    def settle(self, step: Step, outcome: Outcome) -> News:
+    def _settle(self, step: Step, outcome: Outcome) -> News:
+        self.scheduler.complete(step, outcome.forks)
         news: News = defaultdict(list)
         groups = {chunk.sequence: self.scheduler.running[chunk.sequence] for chunk in step.chunks}
         for sequence in outcome.broken:
-            self.scheduler.forget_prefixes()
+            self.scheduler.memory.forget_prefixes()
             if request := self._requests.get(groups[sequence]):
                 cause = f"the model gave a non-finite state or logits for row {sequence.row}; try a wider dtype"
                 news.update(self.fail(request, NonFiniteOutput(cause, "inputs")))
@@ -73,16 +95,10 @@ class Loop:
         for sequence, group in groups.items():
             if request := self._requests.get(group):
                 twins = outcome.forks.get(sequence, [])
-                self.scheduler.add_forks(sequence, twins)
                 if events := outcome.events[sequence] + self._end_satisfied(group, [*twins, sequence]):
                     news[request] += events
-
-        stats = self.stats
-        stats.steps += 1
-        stats.batch_rows += len(step.chunks)
-        stats.computed_tokens += sum(chunk.end - chunk.start for chunk in step.chunks)
-        stats.generated_tokens += outcome.generated
-        self._update_gauges()
+        self.stats.generated_tokens += outcome.generated
+        self._take_stock()
         return news
 
     def _end_satisfied(self, group: SequenceGroup, sequences: list[Sequence]) -> list[Event]:
@@ -98,10 +114,11 @@ class Loop:
         del self._requests[group]
         self.scheduler.remove(group)
 
-    def _update_gauges(self) -> None:
+    def _take_stock(self) -> None:
         stats, scheduler = self.stats, self.scheduler
+        self._runner.retain(scheduler.running)
         stats.waiting = sum(len(group.waiting) for group in scheduler.groups)
         stats.running = len(scheduler.running)
         stats.kv_used_tokens = scheduler.used_tokens
-        stats.cached_tokens = scheduler.cached_tokens
-        stats.preemptions = scheduler.preemptions
+        stats.cached_tokens = scheduler.memory.cached_tokens
+        stats.preemptions = scheduler.admission.preemptions

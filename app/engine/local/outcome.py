@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
@@ -26,18 +27,17 @@ class Outcome:
     generated: int = 0
 
 
-def record(step: Step, output: StepOutput, steering: Steering) -> Outcome:
-    """Moves every sequence of the step on."""
-    outcome = Outcome()
+def record(outcome: Outcome, step: Step, output: StepOutput, steering: Steering) -> None:
+    """Moves every sequence of the step on. If it fails midway, `outcome` holds what was done."""
     _use_states(outcome, step, output.states)
-    places = [(chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions]
-    if places:
-        _use_logits(outcome, places, output.logits.float(), steering)
+    places = ((chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions)
+    for logits in output.logits:
+        if len(logits):
+            _use_logits(outcome, list(islice(places, len(logits))), logits.float(), steering)
     for chunk in step.chunks:
         sequence, sequence.num_computed_tokens = chunk.sequence, chunk.end
         if sequence.forks and sequence.satisfied:
             _fork(outcome, sequence)
-    return outcome
 
 
 def _use_states(outcome: Outcome, step: Step, tensors: dict[int, Tensor]) -> None:
@@ -102,7 +102,7 @@ def _draw(
     outcome: Outcome, logits: Tensor, sequences: list[Sequence], origins: list[Sequence], steering: Steering
 ) -> None:
     steered, refused = steering.apply(logits, sequences)
-    outcome.refused = {origins[sequences.index(sequence)]: error for sequence, error in refused.items()}
+    outcome.refused |= {origins[sequences.index(sequence)]: error for sequence, error in refused.items()}
     tokens, logprobs = sampler.choose(steered, sequences), {}
     if rows := [row for row, sequence in enumerate(sequences) if sequence.wanted.logprobs_from is not None]:
         top = [sequences[row].wanted.top_logprobs for row in rows]

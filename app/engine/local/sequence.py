@@ -29,10 +29,12 @@ class Sequence:
         self.span = self.wanted.span and SpanReader(self.wanted.span, self.wanted.layers)
         self._states: dict[int, ByLayer] = {}  # by position
         self._missing = set(self.wanted.positions)
+
+        # The scheduler's.
         self.num_computed_tokens = 0  # those that the stores hold
-        self.blocks: list[int] = []
+        self.counted_tokens = 0  # the most that they ever held
         self.block_keys: list[bytes] = []
-        self.ticket = 0
+        self.ticket = 0  # the lower, the older
 
         if self.wanted.text:
             self._missing.add(len(self.prompt) - 1)
@@ -44,8 +46,8 @@ class Sequence:
         count, self.forks = self.forks, 0
         twins = [copy(self) for _ in range(count)]
         for row, twin in enumerate(twins, self.row + 1):
-            twin.row, twin.output, twin.num_computed_tokens = row, [], 0
-            twin.blocks, twin.block_keys = [], []
+            twin.row, twin.output, twin.block_keys = row, [], list(self.block_keys)
+            twin.num_computed_tokens = twin.counted_tokens = 0
             twin._states, twin._missing, twin.span = dict(self._states), set(self._missing), copy(self.span)
         return twins
 

@@ -1,9 +1,18 @@
-"""What a scheduler hands to a runner."""
+"""What the scheduler hands to a runner."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from .sequence import Sequence
+
+BLOCK_TOKENS = 16
+
+# By target, its source, or None for zeros. Every source is read before any target is written.
+Copies = Mapping[int, int | None]
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
 
 
 @dataclass
@@ -13,6 +22,9 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+    blocks: list[int]  # of the KV store
+    slot: int = 0  # of the recurrent states
+    bulk: bool = False
 
     def __post_init__(self) -> None:
         self.state_positions = self.sequence.state_positions(self.start, self.end)
@@ -22,8 +34,13 @@ class Chunk:
 @dataclass
 class Step:
     chunks: list[Chunk]
-    # The stock runner's, from one step of a cohort to the next.
-    memory: dict[str, Any] = field(default_factory=dict)
+    # Made before anything is computed.
+    block_copies: Copies = field(default_factory=dict)
+    slot_copies: Copies = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        return sum(chunk.end - chunk.start for chunk in self.chunks)
 
     @property
     def layers(self) -> list[int]:

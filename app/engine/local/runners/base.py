@@ -1,10 +1,13 @@
-"""The interface between the engine and a model."""
+"""The interface between the loop and a model."""
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from ....model.spec import ModelSpec
+from ..sequence import Sequence
 from ..step import Step
 
 
@@ -13,22 +16,17 @@ class StepOutput:
     """Rows follow the step's chunks, and each chunk's positions, in order. Valid until the next step."""
 
     states: dict[int, Tensor]  # for each of `step.layers`: [state positions, width]
-    logits: Tensor  # [logit positions, vocabulary]
+    logits: Iterable[Tensor]  # [logit positions, vocabulary], in one slice or several
 
 
 class Runner(Protocol):
+    def allocate(self, spec: ModelSpec, blocks: int, slots: int) -> None:
+        """Starts afresh, with empty stores of these sizes."""
+
     def run(self, step: Step) -> StepOutput: ...
 
-
-class PagedRunner(Runner, Protocol):
-    """A runner whose keys and values live in the scheduler's blocks."""
-
-    @property
-    def block_bytes(self) -> dict[str, int]:
-        """What one block takes on each device. Known after the first step."""
-
-    def resize(self, blocks: int) -> None:
-        """Replace the KV store with an empty one of this size."""
+    def retain(self, running: Container[Sequence]) -> None:
+        """Frees whatever it holds of its own for other sequences."""
 
 
 class Unsupported(Exception):

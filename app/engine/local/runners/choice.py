@@ -1,95 +1,86 @@
 """Picks the fastest runner that the model's layers allow and the parity check confirms."""
 
+import gc
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from transformers.cache_utils import get_layer_types_and_kwargs
 
 from ....errors import LoadFailed, one_line
 from ....model.hardware import cpu_has
-from ..scheduling.cohorts import CohortScheduler
-from ..scheduling.packed import PackedScheduler
-from .base import PagedRunner
+from ....model.spec import ModelSpec
+from ..kernels.torch import TorchKernels
+from .base import Runner
+from .caches import Caches
 from .forward import Forward
+from .observation import observe
 from .packed import PackedRunner
-from .parity import PROBE_BLOCKS, PROBE_STEP_TOKENS, Parity
-from .stock import StockRunner
+from .parity import Parity
+from .stock import StockRunner, Way
 
 logger = logging.getLogger(__name__)
-_PROBE_ROWS = 8
-_ANY_ROWS = 2**30
+_Builder = Callable[[Forward], Runner]
 
 
 @dataclass
-class PackedChoice:
-    runner: PagedRunner
+class Choice:
+    runner: Runner
+    forward: Forward
+    spec: ModelSpec
+    packed: bool
     kernels: str
     reason: str
+    # By device: what the runner holds for each token, and for each sequence.
+    token_bytes: Counter[str]
+    state_bytes: Counter[str]
 
 
-@dataclass
-class StockChoice:
-    runner: StockRunner
-    spread: float
-    cohort_rows: int
-    reason: str
-
-
-def choose_runner(
-    forward: Forward, reload: Callable[[], Any], asked: str, compiled: bool
-) -> PackedChoice | StockChoice:
+def choose_runner(load_model: Callable[[], Any], runner: str, kernels: str) -> Choice:
     """A packed runner rebuilds the model in place, so after one fails the model is loaded again."""
-    config = forward.model.config.get_text_config(decoder=True)
-    parity = Parity(forward, forward.model.get_input_embeddings().num_embeddings)
-    obstacle = "it was asked for" if asked == "stock" else _obstacle(forward.model, config)
-    if obstacle is None:
-        windows = [layer.get("sliding_window") for layer in get_layer_types_and_kwargs(config)[1]]
-        for kernels, build in list(_packed_builders(forward.model, compiled)):
-            try:
-                runner = build(forward, windows)
-                runner.resize(PROBE_BLOCKS)
-                error = parity.check(PackedScheduler(PROBE_STEP_TOKENS, _PROBE_ROWS, PROBE_BLOCKS), runner)
-                reason = f"its layers are full or sliding attention; parity error {error:.1e} of {parity.tolerance:.1e}"
-                return PackedChoice(runner, kernels, reason)
-            except Exception as failure:
-                obstacle = f"the packed runner with {kernels} kernels was refused: {one_line(failure)}"
-            logger.warning("Falling back, since %s", obstacle)
-            runner = forward.model = forward.final_norm = None  # type: ignore[assignment]
-            forward.use(reload())
-    if asked == "packed":
+    failed: dict[str, str] = {}
+    while not (choice := _attempt(Forward(load_model()), runner, kernels, failed)):
+        gc.collect()  # or the next copy would be loaded beside this one
+        torch.cuda.empty_cache()
+    return choice
+
+
+def _attempt(forward: Forward, asked: str, asked_kernels: str, failed: dict[str, str]) -> Choice | None:
+    """Tries the first kernels that have not failed, and notes it if they do. The model does not outlive that."""
+    spec, parity = observe(forward), Parity(forward)
+    obstacle = "it was asked for" if asked == "stock" else spec.obstacle
+    for kernels, build in () if obstacle else _packed_builders(forward, spec, asked_kernels):
+        if kernels in failed:
+            obstacle = failed[kernels]
+            continue
+        try:
+            runner = build(forward)
+            error = parity.check(forward, runner, paged=True)
+        except Exception as failure:
+            failed[kernels] = f"the packed runner with {kernels} kernels was refused: {one_line(failure)}"
+            logger.warning("Falling back, since %s", failed[kernels])
+            return None
+        kinds = " and ".join(sorted({layer.kind for layer in spec.layers}))
+        reason = f"its layers are {kinds}; parity error {error:.1e} of {parity.tolerance:.1e}"
+        return Choice(runner, forward, spec, True, kernels, reason, spec.token_bytes, spec.state_bytes)
+    obstacle = obstacle or f"the {asked_kernels} kernels do not run on this device, in this precision"
+    if asked == "packed" or asked_kernels not in ("auto", "torch"):
         raise LoadFailed(f"The packed runner cannot run this model: {obstacle}")
     if asked != "stock":
-        logger.warning("Using the stock runner, with no prefix reuse or preemption, since %s", obstacle)
-    return _stock(forward, config, parity, str(obstacle))
+        logger.warning("Using the stock runner, with no prefix reuse, since %s", obstacle)
+    return _stock(forward, spec, parity, obstacle)
 
 
-def _obstacle(model: Any, config: Any) -> str | None:
-    if other := set(get_layer_types_and_kwargs(config)[0]) - {"full_attention", "sliding_attention"}:
-        return f"the model has {', '.join(sorted(other))} layers"
-    if _ropes(config, "dynamic") or _ropes(config, "longrope"):
-        return "the model's RoPE depends on the length"
-    if not model.is_backend_compatible():
-        return "the model does not declare support for custom attention"
-    return None
-
-
-def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [rope for rope in parameters.values() if isinstance(rope, dict)]
-    return [rope for rope in (parameters, *by_layer_type) if rope.get("rope_type") == kind]
-
-
-def _packed_builders(
-    model: Any, compiled: bool
-) -> Iterator[tuple[str, Callable[[Forward, list[int | None]], PagedRunner]]]:
+def _packed_builders(forward: Forward, spec: ModelSpec, asked: str) -> Iterator[tuple[str, _Builder]]:
+    model = forward.model
     plain = all(parameter.is_cpu for parameter in model.parameters()) and not getattr(model, "is_quantized", False)
-    if compiled and plain and model.dtype != torch.float16 and cpu_has("avx2") and os.name == "posix":
+    if asked in ("auto", "cpu") and plain and model.dtype != torch.float16 and cpu_has("avx2") and os.name == "posix":
         try:
-            from ..kernels.cpu import modules
+            from ..kernels.cpu.kernels import CpuKernels
             from . import lean
         except (ImportError, RuntimeError) as error:  # numba raises the second when it has nowhere to cache
             logger.warning("The compiled kernels are not available: %s", one_line(error))
@@ -97,25 +88,21 @@ def _packed_builders(
             logger.info("Loading the compiled kernels; building them, the first time, takes about half a minute")
             if lean.fits(model):
                 yield "lean", lean.LeanRunner
-            yield "compiled", modules.tuned_runner
-    yield "torch", PackedRunner
+            yield "compiled", partial(PackedRunner, kernels=CpuKernels())
+    if asked in ("auto", "torch"):
+        yield "torch", partial(PackedRunner, kernels=TorchKernels())
 
 
-def _stock(forward: Forward, config: Any, parity: Parity, reason: str) -> StockChoice:
-    """Gives up padding, then batching, where the model's own cache does not survive them."""
-    switch = next((rope["original_max_position_embeddings"] for rope in _ropes(config, "longrope")), None)
-    runner = StockRunner(forward, switch)
-    ways = [
-        (2.0, _ANY_ROWS, "padded batches"),
-        (1.0, _ANY_ROWS, "batches of one length"),
-        (1.0, 1, "one row at a time"),
-    ]
-    # With such a RoPE the longest row would set the rotation for all.
-    for spread, rows, way in ways[1:] if switch else ways:
+def _stock(forward: Forward, spec: ModelSpec, parity: Parity, reason: str) -> Choice:
+    for way in Way:
         try:
-            parity.check(CohortScheduler(PROBE_STEP_TOKENS, _PROBE_ROWS, _ANY_ROWS, spread, rows), runner)
-            return StockChoice(runner, spread, rows, f"{reason}; it runs {way}")
+            caches = None if way is Way.UNCACHED else Caches(forward)
+            runner = StockRunner(forward, way, caches)
+            parity.check(forward, runner, paged=False)
         except Exception as failure:
             cause = one_line(failure)
-            logger.warning("The stock runner cannot run %s: %s", way, cause)
-    raise LoadFailed(f"This model's cached steps do not reproduce its own forward: {cause}")
+            logger.warning("The stock runner cannot run %s: %s", way.value, cause)
+            continue
+        sizes = (caches.token_bytes, caches.state_bytes) if caches else (Counter[str](), Counter[str]())
+        return Choice(runner, forward, spec, False, "torch", f"{reason}; it runs {way.value}", *sizes)
+    raise LoadFailed(f"No runner reproduces the forward of this {forward.config.model_type} model: {cause}")

@@ -1,5 +1,6 @@
 """The packed runner for the Llama and Qwen families on a CPU: no Python between the products."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ....model.hardware import has_matrix_unit
-from ..kernels.batch import PackedBatch
+from ....model.spec import ModelSpec
+from ..kernels.batch import PackedBatch, copy_rows
 from ..kernels.cpu.attention import NO_WINDOW, Heads, query_runs, scratch
 from ..kernels.cpu.lean_step import Inputs, Memory, Weights, lean_step
 from ..kernels.cpu.products import interleave, pack, storage_dtype
 from ..kernels.cpu.team import launch, team_size
-from ..kernels.cpu.tiles import PANEL, ROWS, aligned, element_type, elements, round_up
-from ..scheduling.blocks import BLOCK_TOKENS
-from ..step import Step
+from ..kernels.cpu.tiles import PANEL, ROWS, aligned, as_tensor, element_type, elements, round_up
+from ..sequence import Sequence
+from ..step import BLOCK_TOKENS, Step
 from .base import StepOutput
 from .forward import Forward
 
@@ -32,7 +34,7 @@ def fits(model: Any) -> bool:
 
 
 class LeanRunner:
-    def __init__(self, forward: Forward, windows: list[int | None]) -> None:
+    def __init__(self, forward: Forward) -> None:
         model, config = forward.model, forward.model.config
         attention = model.model.layers[0].self_attn
         self._heads = Heads(
@@ -43,16 +45,20 @@ class LeanRunner:
         self._vocabulary = model.lm_head.out_features
         self._dtype = element_type(model.dtype)
         self._threads = team_size()
-        self._weights = _take_weights(model, windows)
-        block_bytes = forward.depth * self._heads.block_elements * model.dtype.itemsize
-        self.block_bytes = {"cpu": block_bytes}
+        self._weights = _take_weights(model)
         self._buffers: dict[str, NDArray[Any]] = {}
 
-    def resize(self, blocks: int) -> None:
-        self._store = aligned(len(self._weights.qkv), blocks * self._heads.block_elements, dtype=self._dtype)
+    def allocate(self, spec: ModelSpec, blocks: int, slots: int) -> None:
+        self._weights.windows[:] = [getattr(layer, "window", None) or NO_WINDOW for layer in spec.layers]
+        self._store = aligned(len(self._weights.qkv), blocks, self._heads.block_elements, dtype=self._dtype)
         self._scratch = scratch(self._threads, self._heads, blocks * BLOCK_TOKENS, self._dtype)
 
+    def retain(self, running: Container[Sequence]) -> None:
+        """The scheduler knows whose each block is."""
+
     def run(self, step: Step) -> StepOutput:
+        if step.block_copies:
+            copy_rows([as_tensor(self._store).transpose(0, 1)], step.block_copies)
         batch, weights, layers = PackedBatch.of(step), self._weights, step.layers
         depth, width = weights.attention_norm.shape
         rows, scored = round_up(len(batch.tokens), ROWS), len(batch.logit_rows)
@@ -68,13 +74,13 @@ class LeanRunner:
             np.empty((len(layers), len(batch.state_rows), width), np.float32),
             self._buffer("logits", scored * len(weights.head_bias)).reshape(scored, len(weights.head_bias)),
         )
-        state_slots = np.full(depth + 2, -1)
-        state_slots[layers] = range(len(layers))
-        launch(lean_step, self._threads, self._heads, self._epsilon, weights, self._inputs(batch, state_slots), memory)
+        state_places = np.full(depth + 2, -1)
+        state_places[layers] = range(len(layers))
+        launch(lean_step, self._threads, self._heads, self._epsilon, weights, self._inputs(batch, state_places), memory)
         states = dict(zip(layers, torch.from_numpy(memory.states), strict=True))
-        return StepOutput(states, torch.from_numpy(memory.logits[:, : self._vocabulary]))
+        return StepOutput(states, [torch.from_numpy(memory.logits[:, : self._vocabulary])])
 
-    def _inputs(self, batch: PackedBatch, state_slots: NDArray[np.int64]) -> Inputs:
+    def _inputs(self, batch: PackedBatch, state_places: NDArray[np.int64]) -> Inputs:
         cos, sin = self._rotary(torch.empty(0), torch.from_numpy(batch.positions)[None])
         used = np.union1d(batch.state_rows, batch.logit_rows)
         sharing = self._heads.queries // self._heads.keys
@@ -93,7 +99,7 @@ class LeanRunner:
             state_rows=batch.state_rows,
             states_in_used=used.searchsorted(batch.state_rows),
             logits_in_used=used.searchsorted(batch.logit_rows),
-            state_slots=state_slots,
+            state_places=state_places,
         )
 
     def _buffer(self, name: str, size: int, dtype: Any = np.float32) -> NDArray[Any]:
@@ -103,7 +109,7 @@ class LeanRunner:
         return self._buffers[name][:size]
 
 
-def _take_weights(model: Any, windows: list[int | None]) -> Weights:
+def _take_weights(model: Any) -> Weights:
     """Empties the model layer by layer, so that two copies of it are never in memory."""
     stored = storage_dtype([module.weight for module in model.modules() if isinstance(module, nn.Linear)])
     layers, arrays = model.model.layers, {}
@@ -122,7 +128,7 @@ def _take_weights(model: Any, windows: list[int | None]) -> Weights:
     pack(model.lm_head.weight, stored, head)
     return Weights(
         **arrays,
-        windows=np.array([window or NO_WINDOW for window in windows]),
+        windows=np.full(len(layers), NO_WINDOW),
         embeddings=elements(model.model.embed_tokens.weight.clone()),  # a copy lets go of the mapped checkpoint
         final_norm=elements(model.model.norm.weight.float().clone()),
         head=head,

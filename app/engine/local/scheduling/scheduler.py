@@ -1,87 +1,103 @@
-"""What both schedulers share: each request's waiting and running sequences."""
+"""Continuous batching: shares each step's tokens among the running sequences."""
 
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from itertools import count
 
 from ..sequence import Sequence
-from ..step import Step
+from ..step import BLOCK_TOKENS, Chunk, Step
+from .admission import Admission
+from .groups import SequenceGroup
+from .memory import Memory
+
+# Beside live work, bulk work gets this fraction of a step, and no more: it moves, and barely slows the live rows.
+BULK_FRACTION = 32
 
 
-@dataclass(eq=False)
-class SequenceGroup:
-    """One request's sequences. Fairness is between groups, however many rows each brings."""
-
-    bulk: bool
-    waiting: deque[Sequence]
-    running: list[Sequence] = field(default_factory=list)  # oldest first
-    last_prefill: int = -1
+class Scheduler:
+    def __init__(self, max_tokens: int, max_rows: int, memory: Memory) -> None:
+        self.max_tokens = max_tokens
+        self.memory = memory
+        self.admission = Admission(memory)
+        self.groups, self.running = self.admission.groups, self.admission.running
+        self._max_rows = max_rows
+        self._bulk_credit = 0.0  # in tokens; a prompt that cannot be cut leaves a debt
+        self._clock = count()
 
     @property
-    def share(self) -> tuple[bool, int]:
-        """The group with the smallest share is admitted next."""
-        return self.bulk, len(self.running)
+    def capacity_tokens(self) -> int:
+        return self.memory.blocks.size * BLOCK_TOKENS
 
-
-class Scheduler(ABC):
-    def __init__(self, max_tokens: int, max_rows: int, capacity_tokens: int) -> None:
-        self.max_tokens = max_tokens
-        self.max_rows = max_rows
-        self.capacity_tokens = capacity_tokens
-        self.groups: list[SequenceGroup] = []
-        self.running: dict[Sequence, SequenceGroup] = {}
-        self.cached_tokens = 0
-        self.preemptions = 0
+    @property
+    def used_tokens(self) -> int:
+        return self.capacity_tokens - self.memory.blocks.free * BLOCK_TOKENS
 
     def add(self, sequences: Iterable[Sequence], bulk: bool = False) -> SequenceGroup:
         group = SequenceGroup(bulk, deque(sequences))
-        self.groups.append(group)
+        self.admission.add(group)
         return group
 
-    def add_forks(self, origin: Sequence, twins: list[Sequence]) -> None:
-        self.running[origin].waiting.extendleft(reversed(twins))
+    def schedule(self) -> Step:
+        """The next step, never empty while there are groups."""
+        self.admission.admit(min(self._max_rows, self.max_tokens))
+        chunks: list[Chunk] = []
+        if any(not group.bulk for group in self.running.values()):
+            share = self.max_tokens / BULK_FRACTION
+            self._bulk_credit = min(self._bulk_credit, 1) + share
+            bulk = self._fill(chunks, int(self._bulk_credit), bulk=True)
+            live = self._fill(chunks, self.max_tokens - (bulk if self.memory.paged else 0), bulk=False)
+            self._bulk_credit += max(0, live / BULK_FRACTION - share) - bulk
+        else:
+            self._fill(chunks, self.max_tokens, bulk=True)
+        return Step(chunks, self.memory.blocks.take_copies(), self.memory.slots.take_copies())
+
+    def complete(self, step: Step, forks: Mapping[Sequence, list[Sequence]]) -> None:
+        """Call it after a step, whether or not that ran to its end."""
+        for chunk in step.chunks:
+            twins = forks.get(chunk.sequence, [])
+            self.running[chunk.sequence].waiting.extendleft(reversed(twins))
+            self.memory.keep_prefix(chunk, bool(twins))
 
     def finish(self, sequence: Sequence, group: SequenceGroup) -> None:
         if sequence in self.running:
-            self._stop(sequence)
+            self.admission.stop(sequence)
         else:
             group.waiting.remove(sequence)
 
     def remove(self, group: SequenceGroup) -> None:
         for sequence in list(group.running):
-            self._stop(sequence)
-        self.groups.remove(group)
+            self.admission.stop(sequence)
+        del self.groups[group]
 
-    def preempt(self, sequence: Sequence) -> None:
-        """Give up a sequence's memory. It keeps its tokens and results, and is recomputed later."""
-        self._stop(sequence).waiting.appendleft(sequence)
-        self.preemptions += 1
+    def start_again(self) -> None:
+        """After a step that did not run to its end, so that nothing half written is ever read."""
+        for sequence in reversed(list(self.running)):
+            self.admission.preempt(sequence)
+        self.memory.forget_prefixes()
 
-    def take_back(self, step: Step) -> None:
-        """Undo a step that did not run to its end, so that nothing half written is ever read."""
-        for chunk in reversed(step.chunks):
-            self.preempt(chunk.sequence)
-        self.forget_prefixes()
+    def _fill(self, chunks: list[Chunk], budget: int, bulk: bool) -> int:
+        """Decoding rows go first; then the requests take turns at prefill. Returns the tokens taken.
 
-    @abstractmethod
-    def schedule(self) -> Step:
-        """The next step, never empty while there are groups. The caller moves each sequence on afterwards."""
-
-    @abstractmethod
-    def forget_prefixes(self) -> None: ...
-
-    @property
-    @abstractmethod
-    def used_tokens(self) -> int: ...
-
-    def _start(self, sequence: Sequence, group: SequenceGroup) -> None:
-        group.waiting.remove(sequence)
-        group.running.append(sequence)
-        self.running[sequence] = group
-
-    def _stop(self, sequence: Sequence) -> SequenceGroup:
-        group = self.running.pop(sequence)
-        group.running.remove(sequence)
-        sequence.num_computed_tokens = 0
-        return group
+        A runner with its own cache takes all its decoding rows together, and each prompt whole.
+        """
+        memory, taken = self.memory, 0
+        if budget <= 0:
+            return 0
+        prefilling: dict[SequenceGroup, list[Sequence]] = {}
+        for sequence, group in self.running.items():
+            if group.bulk != bulk or memory.waits(sequence):
+                continue
+            if sequence.num_tokens - sequence.num_computed_tokens > 1:
+                prefilling.setdefault(group, []).append(sequence)
+            elif taken < budget or not memory.paged:
+                chunks.append(memory.chunk(sequence, 1))
+                taken += 1
+        for group in sorted(prefilling, key=lambda group: group.last_prefill):
+            for sequence in prefilling[group]:
+                if taken >= budget:
+                    return taken
+                memory.catch_up(sequence)
+                chunks.append(memory.chunk(sequence, budget - taken if memory.paged else sequence.num_tokens))
+                taken += chunks[-1].end - chunks[-1].start
+                group.last_prefill = next(self._clock)
+        return taken

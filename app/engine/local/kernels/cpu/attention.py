@@ -6,10 +6,9 @@ One block holds, for each key head, its keys as one strip and then its values as
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
-from ...scheduling.blocks import BLOCK_TOKENS
+from ...step import BLOCK_TOKENS
 from .rows import copy_row
 from .simd import LANES, at, exp, item_bytes, keep_lanes, kernel, largest, load, maximum, scatter, splat, store, total
 from .team import claim
@@ -37,21 +36,11 @@ def scratch(threads: int, heads: Heads, longest: int, dtype: Any) -> tuple[NDArr
     return aligned(threads, tiles * TILE), aligned(threads, tiles * TILE, dtype=dtype)
 
 
-@njit(cache=True)
-def query_runs(table_starts: Any, sharing: int) -> Any:
+def query_runs(table_starts: NDArray[np.int64], sharing: int) -> NDArray[np.int64]:
     """Cuts the (token, head) pairs of one key head into runs of at most a tile, each within one sequence."""
-    cuts = np.zeros(len(table_starts) * sharing + 1, np.int64)
-    count = 0
-    for query in range(1, len(cuts)):
-        last = query == len(cuts) - 1
-        if (
-            last
-            or query - cuts[count] == ROWS
-            or table_starts[query // sharing] != table_starts[(query - 1) // sharing]
-        ):
-            count += 1
-            cuts[count] = query
-    return cuts[: count + 1]
+    owners = np.repeat(table_starts, sharing)
+    places = np.arange(len(owners)) - owners.searchsorted(owners)
+    return np.append(np.flatnonzero(places % ROWS == 0), len(owners))
 
 
 @kernel

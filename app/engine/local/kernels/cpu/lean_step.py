@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     state_rows: Any
     states_in_used: Any
     logits_in_used: Any
-    state_slots: Any  # for each layer, and then BEFORE_NORM: its place in `states`, or -1
+    state_places: Any  # for each layer, and then BEFORE_NORM: its place in `states`, or -1
 
 
 class Memory(NamedTuple):
@@ -83,7 +83,7 @@ def _work(member: Any, thread: int, heads: Heads, epsilon: float, w: Weights, st
         copy_row(row_of(residual, width, row), TILE, pointer(w.embeddings[step.tokens[row]]), LANES, width)
 
     for layer in range(depth):
-        _copy_states(member, memory.states, step.state_slots[layer], residual, step.state_rows)
+        _copy_states(member, memory.states, step.state_places[layer], residual, step.state_rows)
         layer_store = pointer(memory.store[layer])
         normalise(member, narrow, residual, pointer(w.attention_norm[layer]), len(rows), width, epsilon)
         product(member, (qkv, gated), SET, narrow, w.qkv[layer], w.qkv_bias[layer], len(rows), room[0])
@@ -105,23 +105,23 @@ def _work(member: Any, thread: int, heads: Heads, epsilon: float, w: Weights, st
         product(member, outputs, GATE, narrow, w.gate_up[layer], w.gate_up_bias[layer], len(rows), room[0])
         product(member, outputs, ADD, gated, w.down[layer], w.down_bias[layer], len(rows), room[0])
 
-    _copy_states(member, memory.states, step.state_slots[depth + 1], residual, step.states_in_used)
+    _copy_states(member, memory.states, step.state_places[depth + 1], residual, step.states_in_used)
     final_norm, scored = pointer(w.final_norm), len(step.logits_in_used)
     for row in claim_rows(member, len(rows)):
         normalise_row(row_of(qkv, width, row), TILE, row_of(residual, width, row), final_norm, width, epsilon)
-    _copy_states(member, memory.states, step.state_slots[depth], qkv, step.states_in_used)
+    _copy_states(member, memory.states, step.state_places[depth], qkv, step.states_in_used)
     for row in claim_rows(member, scored):
         copy_row(row_of(narrow, width, row), TILE, row_of(qkv, width, step.logits_in_used[row]), TILE, width)
     product(member, (pointer(memory.logits), gated), PLAIN, narrow, w.head, w.head_bias, scored, room[0])
 
 
 @kernel
-def _copy_states(member: Any, states: Any, slot: int, source: Any, rows: Any) -> None:
-    if slot < 0:
+def _copy_states(member: Any, states: Any, place: int, source: Any, rows: Any) -> None:
+    if place < 0:
         return
     width = states.shape[2]
     for row in claim_rows(member, len(rows)):
-        copy_row(pointer(states[slot, row]), LANES, row_of(source, width, rows[row]), TILE, width)
+        copy_row(pointer(states[place, row]), LANES, row_of(source, width, rows[row]), TILE, width)
 
 
 @kernel

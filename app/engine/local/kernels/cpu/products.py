@@ -9,12 +9,13 @@ from torch.nn.functional import pad
 
 from .simd import LANES, at, exp, kernel, load, pointer, splat, store
 from .team import claim
-from .tiles import PANEL, ROWS, SEGMENT, TILE, elements, multiply, round_up
+from .tiles import PANEL, ROWS, SEGMENT, TILE, as_tensor, multiply
 
 # What becomes of a finished tile.
 SET, ADD, GATE, PLAIN = range(4)
 
 _BLOCK_TILES = 16  # row tiles that stay in cache while the weights stream past
+_PACKED_AT_ONCE = 4096  # outputs; a whole vocabulary would take two more copies of it
 _NEAR_BYTES = 4096  # with one tile, fetch only just ahead
 
 
@@ -26,11 +27,11 @@ def storage_dtype(weights: list[Tensor]) -> torch.dtype:
 
 def pack(weight: Tensor, dtype: torch.dtype, into: NDArray[Any]) -> None:
     """[outputs, inputs] as [panel][segment][2 strips], with outputs padded to whole panels."""
-    outputs, inputs = weight.shape
-    pair = 2 if dtype == torch.bfloat16 else 1
-    padded = pad(weight.to(dtype), (0, 0, 0, round_up(outputs, PANEL) - outputs))
-    split = padded.reshape(-1, 2, LANES, inputs // LANES, LANES // pair, pair)
-    into[:] = elements(split.permute(0, 3, 1, 4, 2, 5)).reshape(-1)
+    inputs, pair = weight.shape[1], 2 if dtype == torch.bfloat16 else 1
+    for part, place in zip(weight.split(_PACKED_AT_ONCE), as_tensor(into).split(_PACKED_AT_ONCE * inputs), strict=True):
+        padded = pad(part.to(dtype), (0, 0, 0, -len(part) % PANEL))
+        split = padded.reshape(-1, 2, LANES, inputs // LANES, LANES // pair, pair).permute(0, 3, 1, 4, 2, 5)
+        place.view(split.shape).copy_(split)
 
 
 def interleave(gate: Tensor, up: Tensor) -> Tensor:

@@ -155,6 +155,11 @@ largest = _reduction(_larger)
 
 
 @intrinsic
+def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    return _lanes(_lanes, _lanes, _lanes), lambda c, builder, s, v: call(builder, "llvm.fmuladd.v16f32", FLOATS, *v)
+
+
+@intrinsic
 def sqrt(_: Any, value: Any) -> Any:
     return _lanes(_lanes), lambda context, builder, signature, v: call(builder, "llvm.sqrt.v16f32", FLOATS, v[0])
 

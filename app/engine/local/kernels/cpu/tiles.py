@@ -43,6 +43,11 @@ def elements(tensor: torch.Tensor) -> NDArray[Any]:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
+def as_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """The other way round."""
+    return torch.from_numpy(array).view(torch.bfloat16 if array.dtype == np.uint16 else torch.float32)
+
+
 def element_type(dtype: torch.dtype) -> Any:
     return np.uint16 if dtype == torch.bfloat16 else np.float32
 

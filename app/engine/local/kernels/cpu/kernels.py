@@ -1,0 +1,45 @@
+"""The compiled kernels as parts of any transformers model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .....model.hardware import has_matrix_unit
+from .....model.spec import AttentionSpec, RecurrentSpec
+from ..base import KVStore
+from ..torch import TorchKernels
+from . import recurrent
+from .layers import pack_experts, pack_linear
+from .simd import LANES
+from .store import CompiledStore
+from .tiles import PANEL, aligned
+
+
+class CpuKernels(TorchKernels):
+    def take_weights(self, model: nn.Module, called: list[nn.Module]) -> None:
+        if has_matrix_unit(next(model.parameters()).dtype):
+            return
+        # A layer that is never called may still have its weight read.
+        for module in called:
+            pack_linear(module)
+            pack_experts(module)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()  # lets go of the mapped checkpoint
+
+    def kv_store(self, spec: AttentionSpec, blocks: int) -> KVStore:
+        plain = not (spec.softcap or spec.chunk or spec.latent) and spec.sinks is None
+        fits = plain and spec.key_width == spec.value_width and spec.key_width % PANEL == 0
+        return CompiledStore(spec, blocks) if fits else super().kv_store(spec, blocks)
+
+    def state_store(self, spec: RecurrentSpec, slots: int) -> Tensor:
+        return torch.from_numpy(aligned(slots, *spec.shape))
+
+    @staticmethod
+    def convolve(states: Tensor, *arguments: Any) -> Tensor:  # type: ignore[override]
+        return (TorchKernels if states.shape[2] % LANES else recurrent).convolve(states, *arguments)
+
+    @staticmethod
+    def recur(states: Tensor, *arguments: Any) -> Tensor:  # type: ignore[override]
+        fits = states.shape[2] % LANES == 0 and states.shape[3] % PANEL == 0
+        return (recurrent if fits else TorchKernels).recur(states, *arguments)
