@@ -60,6 +60,7 @@ class Request:
     prompts: tuple[Prompt, ...]
     n: int = 1
     bulk: bool = False
+    streamed: bool = True  # if not, an engine may gather a row's tokens before it tells of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +124,7 @@ class EngineFacts:
     context: int  # the model's, or the KV store's size if that is smaller
     max_batch_tokens: int
     layers: frozenset[int] | None = None  # those whose states it can give, if not all
+    layers_reason: str = "this model has no single vector for each token there"  # why it lacks the others
 
 
 @dataclass

@@ -23,15 +23,17 @@ class PlannedInput:
     described: list[Token] = field(default_factory=list)  # its scored tokens, once a row has asked for them
 
 
-def engine_layer(facts: EngineFacts, layer: int, final_norm: bool) -> int:
+def engine_layer(facts: EngineFacts, layer: int, final_norm: bool, field: str = "parameters.layers") -> int:
     if not -facts.depth - 1 <= layer <= facts.depth:
-        raise InvalidInput(f"{layer} is outside this model's {-facts.depth - 1} to {facts.depth}", "parameters.layers")
+        raise InvalidInput(f"{layer} is outside this model's {-facts.depth - 1} to {facts.depth}", field)
     layer %= facts.depth + 1
-    if layer < facts.depth or final_norm:
-        return layer
-    if not facts.has_final_norm:
+    found = layer if layer < facts.depth or final_norm else BEFORE_NORM
+    if found == BEFORE_NORM and not facts.has_final_norm:
         raise InvalidInput("this model's last state does not come from a final norm", "parameters.final_norm")
-    return BEFORE_NORM
+    if facts.layers is not None and found not in facts.layers:
+        what = "the state before the final norm" if found == BEFORE_NORM else f"layer {layer}"
+        raise InvalidInput(f"{what} is not on offer: {facts.layers_reason}", field)
+    return found
 
 
 class Plan:
@@ -51,14 +53,14 @@ class Plan:
         self.facts = facts
         self.verifier = verifier
 
-        self.last_layer = engine_layer(facts, -1, parameters.final_norm)
+        self.last_layer = engine_layer(facts, -1, parameters.final_norm, "parameters.final_norm")
         self.more_layers = {layer: engine_layer(facts, layer, parameters.final_norm) for layer in parameters.layers}
         layers = {self.last_layer, *self.more_layers.values()}
         self._positions: set[Position] = {parameters.position}
         if parameters.return_prompt_state:
             self._positions.add("prompt")
         if verifier:
-            self.verifier_layer = engine_layer(facts, verifier.layer, verifier.final_norm)
+            self.verifier_layer = engine_layer(facts, verifier.layer, verifier.final_norm, "parameters.verifier")
             layers.add(self.verifier_layer)
             self._positions.add(verifier.position)
         self._layers = tuple(layers)
@@ -80,7 +82,7 @@ class Plan:
             plan_input = self._generate if parameters.mode == "generate" else self._embed
             self.inputs.append(plan_input(prompt, index, name))
         prompts = tuple(planned.prompt for planned in self.inputs)
-        self.engine_request = Request(prompts, parameters.drawn, request.priority == "bulk")
+        self.engine_request = Request(prompts, parameters.drawn, request.priority == "bulk", request.stream)
 
     @property
     def warning(self) -> str | None:

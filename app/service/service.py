@@ -43,6 +43,7 @@ class Service:
             "runner_reason": facts.runner_reason,
             "kernels": facts.kernels,
             "layers": facts.depth,
+            "layers_on_offer": [n for n in range(facts.depth + 1) if facts.layers is None or n in facts.layers],
             "width": facts.width,
             "context_length": facts.context,
             "verifiers": self._verifiers.names(),

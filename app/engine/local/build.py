@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...model.text import TextCodec
-from ..protocol import EngineFacts
+from ..protocol import BEFORE_NORM, EngineFacts
 from .engine import LocalEngine
 from .loop import Loop
 from .runners.choice import choose_runner
@@ -56,6 +56,7 @@ def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCod
     blocks, slots = store_sizes(choice.token_bytes, choice.state_bytes, context, rows, options.kv_cache_mb)
     choice.runner.allocate(choice.spec, blocks, slots)
     scheduler = Scheduler(max_tokens, rows, Memory(blocks, slots, paged=choice.packed))
+    readable = {*forward.layers, forward.depth, BEFORE_NORM}
     facts = EngineFacts(
         device=",".join(forward.devices),
         dtype=str(forward.dtype).removeprefix("torch."),
@@ -67,6 +68,6 @@ def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCod
         has_final_norm=forward.final_norm is not None,
         context=min(context, scheduler.capacity_tokens) if choice.packed else context,
         max_batch_tokens=max_tokens,
-        layers=None if len(forward.layers) > forward.depth else frozenset({*forward.layers, forward.depth}),
+        layers=None if len(forward.layers) > forward.depth else frozenset(readable),
     )
     return LocalEngine(Loop(scheduler, choice.runner, codec.decode_known if codec else None), facts)
