@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import (
     MinPLogitsWarper,
     TemperatureLogitsWarper,
@@ -11,16 +12,16 @@ from transformers import (
 )
 
 from lasttoken.engine.local import steering as steering_module
-from lasttoken.engine.local.sampler import choose
+from lasttoken.engine.local.sampler import choose, read
 from lasttoken.engine.local.sequence import Sequence
 from lasttoken.engine.local.steering import Steering
-from lasttoken.engine.protocol import Prompt
+from lasttoken.engine.protocol import Prompt, TokenLogprob
 from lasttoken.engine.sampling import Sampling
 
 
 def draws(logits, count, **sampling):
     rows = [Sequence(Prompt((0,), Sampling(1, **sampling), seed=row)) for row in range(count)]
-    return torch.tensor(choose(Steering().apply(logits.expand(count, -1), rows)[0], rows))
+    return choose(Steering().apply(logits.expand(count, -1), rows)[0], rows)
 
 
 FILTERS = [
@@ -55,7 +56,53 @@ def test_a_row_draws_the_same_among_rows_with_other_options():
         return [Sequence(Prompt((0,), sampling, seed=seed)) for seed, sampling in enumerate(samplings)]
 
     logits = 2 * torch.randn(len(rows()), 2000, generator=torch.Generator().manual_seed(0))
-    assert choose(logits, rows()) == [choose(own[None], [row])[0] for own, row in zip(logits, rows(), strict=True)]
+    alone = [choose(own[None], [row]) for own, row in zip(logits, rows(), strict=True)]
+    assert torch.equal(choose(logits, rows()), torch.cat(alone))
+
+
+def test_a_step_is_the_same_few_operations_for_any_batch_and_length_and_waits_once():
+    """A tensor on the meta device has no values, so the first attempt to read one raises."""
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            sent = [each.numel() for each in arguments if isinstance(each, torch.Tensor) and each.is_cpu]
+            self.seen.append((operation, sent))
+            return operation(*arguments, **options or {})
+
+    def second_step(copies, length):
+        steered = {"repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {1: 2}, "min_tokens": 10**6}
+        samplings = [Sampling(10**6, frozenset([0]), temperature=t, **steered, **f) for f in FILTERS for t in (0, 1)]
+        rows = [Sequence(Prompt((1,) * length, sampling, seed=0)) for sampling in samplings * copies]
+        logits, steering = torch.empty(len(rows), 999, device="meta"), Steering()
+        for added in (length, 1):
+            for row in rows:
+                row.output += [2] * added
+            with Recorder() as recorder:
+                recorder.seen = []
+                tokens = choose(steering.apply(logits, rows)[0], rows)
+                with pytest.raises(NotImplementedError, match="copy out of meta"):
+                    read(logits, list(range(len(rows))), tokens, [5] * len(rows))
+        return recorder.seen
+
+    few, many, long = second_step(1, 3), second_step(7, 3), second_step(1, 3000)
+    assert few == long and [operation for operation, _ in few] == [operation for operation, _ in many]
+
+
+def test_tokens_are_read_with_the_scores_that_each_row_asked_for():
+    logits = torch.tensor([[0.0, 2.0, 1.0], [torch.nan, 0.0, 0.0], [3.0, 1.0, 2.0]])
+    first, _, last = logits.log_softmax(-1).tolist()
+    assert read(logits, [2, 0, 1, 2], torch.tensor([1, 2, 0, 0]), [1, 20, None, 0]) == [
+        (1, TokenLogprob(last[1], ((0, last[0]),)), True),
+        (2, TokenLogprob(first[2], ((1, first[1]), (2, first[2]), (0, first[0]))), True),
+        (0, None, False),
+        (0, TokenLogprob(last[0]), True),
+    ]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(value):
+    for options in FILTERS:
+        assert draws(torch.full((1, 23), value), 8, temperature=1, **options).max() < 23
 
 
 def test_counts_follow_rows_that_come_and_go(monkeypatch):

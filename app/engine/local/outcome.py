@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...errors import InvalidInput
@@ -77,46 +78,38 @@ def _project(outcome: Outcome, states: dict[int, np.ndarray], members: list[tupl
 
 
 def _use_logits(outcome: Outcome, places: list[tuple[Sequence, int]], logits: Tensor, steering: Steering) -> None:
-    finite = logits.amax(-1).isfinite().tolist()
-    outcome.broken.update(sequence for (sequence, _), ok in zip(places, finite, strict=True) if not ok)
-    scoring, drawing = [], []
+    scoring, known, drawing = [], [], []  # each entry is a row of `logits`, a sequence, and the one that it came from
     for row, (sequence, position) in enumerate(places):
         if sequence in outcome.broken:
             continue
         if position < sequence.num_tokens - 1:
-            scoring.append((row, sequence, sequence.prompt[position + 1]))
+            scoring.append((row, sequence, sequence))
+            known.append(sequence.prompt[position + 1])
         else:
             drawing += [(row, each, sequence) for each in (sequence, *_fork(outcome, sequence))]
+    if not (entries := scoring + drawing):
+        return
 
-    if scoring:
-        rows, sequences, tokens = map(list, zip(*scoring, strict=True))
-        top = [sequence.wanted.top_logprobs for sequence in sequences]
-        for sequence, logprob in zip(sequences, sampler.score(_only(logits, rows), tokens, top), strict=True):
-            sequence.prompt_logprobs.append(logprob)
+    tokens = [sampler.sent_to(logits, np.array(known))] if known else []
     if drawing:
         rows, sequences, origins = map(list, zip(*drawing, strict=True))
-        _draw(outcome, _only(logits, rows), sequences, origins, steering)
+        steered, refused = steering.apply(sampler.only(logits, rows), sequences)
+        outcome.refused |= {origins[sequences.index(sequence)]: error for sequence, error in refused.items()}
+        tokens.append(sampler.choose(steered, sequences))
+    top = [None if each.wanted.logprobs_from is None else each.wanted.top_logprobs for _, each, _ in entries]
+    picks = sampler.read(logits, [row for row, _, _ in entries], torch.cat(tokens), top)
 
-
-def _draw(
-    outcome: Outcome, logits: Tensor, sequences: list[Sequence], origins: list[Sequence], steering: Steering
-) -> None:
-    steered, refused = steering.apply(logits, sequences)
-    outcome.refused |= {origins[sequences.index(sequence)]: error for sequence, error in refused.items()}
-    tokens, logprobs = sampler.choose(steered, sequences), {}
-    if rows := [row for row, sequence in enumerate(sequences) if sequence.wanted.logprobs_from is not None]:
-        top = [sequences[row].wanted.top_logprobs for row in rows]
-        logprobs = dict(zip(rows, sampler.score(_only(logits, rows), [tokens[row] for row in rows], top), strict=True))
-    for row, (sequence, origin) in enumerate(zip(sequences, origins, strict=True)):
-        outcome.events[origin].append(sequence.append(tokens[row], logprobs.get(row)))
-    outcome.generated += len(tokens)
+    for at, ((_, sequence, origin), pick) in enumerate(zip(entries, picks, strict=True)):
+        if not pick.finite:
+            outcome.broken.add(origin)
+        if at >= len(scoring):
+            outcome.events[origin].append(sequence.append(pick.token, pick.logprob))
+        elif pick.logprob:
+            sequence.prompt_logprobs.append(pick.logprob)
+    outcome.generated += len(drawing)
 
 
 def _fork(outcome: Outcome, sequence: Sequence) -> list[Sequence]:
     if twins := sequence.fork():
         outcome.forks[sequence] = twins
     return twins
-
-
-def _only(logits: Tensor, rows: list[int]) -> Tensor:
-    return logits if rows == list(range(len(logits))) else logits[rows]

@@ -1,6 +1,7 @@
-"""From logits to tokens and their scores. Nothing of one row reaches another."""
+"""From logits to tokens and their scores. Nothing of one row reaches another, and only `read` waits for the device."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,28 +17,46 @@ _EXTREME = 1e15  # factors are clamped to this and its inverse, so that float32 
 _UNSEEDED = np.random.default_rng()
 
 
-def choose(logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    """The next token for each row of float32 `logits`, which are left as they are. It waits for the device once."""
+class Pick(NamedTuple):
+    token: int
+    logprob: TokenLogprob | None
+    finite: bool  # if its logits were not, the rest means nothing
+
+
+def choose(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """The next token for each row of float32 `logits`, which are left as they are."""
     drawing = [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature > 0]
     if len(drawing) == len(sequences):
-        return _draw(logits, sequences).tolist()
+        return _draw(logits, sequences)
     # numpy's argmax is vectorised; torch's, on a CPU, is not.
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     if drawing:
         rows = sent_to(logits, np.array(drawing))
         tokens[rows] = _draw(logits[rows], [sequences[row] for row in drawing])
-    return tokens.tolist()
+    return tokens
 
 
-def score(logits: Tensor, tokens: list[int], top: list[int]) -> list[TokenLogprob]:
-    """Each row's logprob of its token, with its `top` likeliest alternatives."""
-    logprobs = logits.log_softmax(-1)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-    values, ids = (part.tolist() for part in logprobs.topk(min(max(top), logits.shape[1])))
-    return [
-        TokenLogprob(chosen[row], tuple(zip(ids[row][:count], values[row][:count], strict=True)))
-        for row, count in enumerate(top)
-    ]
+def read(logits: Tensor, rows: list[int], tokens: Tensor, top: list[int | None]) -> list[Pick]:
+    """Brings each token to the host. With a `top`, it is scored in its row beside so many likeliest alternatives."""
+    counts = {at: count for at, count in enumerate(top) if count is not None}
+    parts = [logits.amax(-1), tokens.float()]  # float32 holds any token id exactly, so one copy carries everything
+    if counts:
+        logprobs = only(logits, [rows[at] for at in counts]).log_softmax(-1)
+        best = logprobs.topk(min(max(counts.values()), logits.shape[1]))
+        own = logprobs.gather(1, only(tokens, list(counts))[:, None])
+        parts.append(torch.cat([own, best.values, best.indices.float()], 1).flatten())
+    flat, split = torch.cat(parts).cpu().numpy(), len(logits) + len(rows)
+
+    scores = {}
+    for (at, count), line in zip(counts.items(), flat[split:].reshape(len(counts) or 1, -1).tolist(), strict=False):
+        ids = map(int, line[len(line) // 2 + 1 :])
+        scores[at] = TokenLogprob(line[0], tuple(zip(ids, line[1 : 1 + min(count, len(line) // 2)], strict=False)))
+    found, finite = flat[len(logits) : split].astype(np.int64).tolist(), np.isfinite(flat[rows]).tolist()
+    return [Pick(token, scores.get(at), finite[at]) for at, token in enumerate(found)]
+
+
+def only(values: Tensor, rows: list[int]) -> Tensor:
+    return values if rows == list(range(len(values))) else values[sent_to(values, np.array(rows))]
 
 
 def clamped(factor: float) -> float:
@@ -46,7 +65,8 @@ def clamped(factor: float) -> float:
 
 def sent_to(like: Tensor, values: NDArray) -> Tensor:
     """On the device of `like`, with no wait for the work queued there."""
-    return torch.from_numpy(values).to(like.device, non_blocking=True)
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if like.is_cuda else tensor).to(like.device, non_blocking=True)
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -58,7 +78,7 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     rows, vocabulary = logits.shape
     side = math.isqrt(vocabulary - 1) + 1
     weights = logits.new_empty(rows, side * side)
-    weights[:, vocabulary:] = 0
+    weights[:, vocabulary:].zero_()
     samplings = [sequence.sampling for sequence in sequences]
     temperatures = _column(logits, [clamped(sampling.temperature) for sampling in samplings])
     torch.sub(logits, logits.amax(-1, keepdim=True), out=weights[:, :vocabulary]).div_(temperatures).exp_()
@@ -71,7 +91,8 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     clocks = sent_to(logits, _noise(sequences, side)).clamp_(min=1 / _EXTREME)
     runs = weights.view(rows, side, side)
     run = (runs.sum(-1) / clocks[:, 0]).argmax(-1)
-    return run * side + (runs[torch.arange(rows, device=run.device), run] / clocks[:, 1]).argmax(-1)
+    tokens = run * side + (runs[torch.arange(rows, device=run.device), run] / clocks[:, 1]).argmax(-1)
+    return tokens.clamp_(max=vocabulary - 1)  # logits that are not finite can let the padding win
 
 
 def _noise(sequences: list[Sequence], side: int) -> NDArray[np.float32]:

@@ -27,20 +27,21 @@ class Steering:
     def apply(self, logits: Tensor, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, InvalidInput]]:
         """The logits to choose from, and the rows whose grammar failed. `logits` are left as they are."""
         rows = list(enumerate(sequences))
-        biased = {row: each.sampling.logit_bias for row, each in rows if each.sampling.logit_bias}
+        biased = {row: each.sampling.bias_arrays for row, each in rows if each.sampling.logit_bias}
         penalised = {row: each for row, each in rows if _has_penalty(each.sampling)}
         early = {row: each.sampling.end_tokens for row, each in rows if len(each.output) < each.sampling.min_tokens}
         guided = {row: each for row, each in rows if each.sampling.grammar}
         if not (biased or penalised or early or guided):
             return logits, {}
-        logits = logits.clone()
+        logits = logits.clone(memory_format=torch.contiguous_format)
         if biased:
-            amounts = np.fromiter(chain.from_iterable(bias.values() for bias in biased.values()), np.float32)
-            logits[_places(biased, logits)] += sent_to(logits, amounts)
+            tokens, amounts = zip(*biased.values(), strict=True)
+            places = np.repeat(list(biased), list(map(len, tokens))) * logits.shape[1] + np.concatenate(tokens)
+            logits.view(-1).index_add_(0, sent_to(logits, places), sent_to(logits, np.concatenate(amounts)))
         if penalised:
             self._penalise(logits, penalised)
         if early:  # finite, so that a grammar which allows nothing else can still end
-            logits[_places(early, logits)] = torch.finfo(logits.dtype).min
+            logits.view(-1).index_fill_(0, _places(early, logits), torch.finfo(logits.dtype).min)
         return logits, self._guide(logits, guided) if guided else {}
 
     def _penalise(self, logits: Tensor, rows: dict[int, Sequence]) -> None:
@@ -90,14 +91,14 @@ class _TokenCounts:
             self._admit(dict(zip(new, self._free_lines(len(new), sequences, logits), strict=False)))
         held = [(sequence, *self._lines[sequence]) for sequence in sequences]
         added = _places({line: sequence.output[counted:] for sequence, line, counted in held}, logits)
-        self._table.index_put_(added, logits.new_ones(()), accumulate=True)
+        self._table.view(-1).index_add_(0, added, logits.new_ones(len(added)))
         self._lines.update((sequence, (line, len(sequence.output))) for sequence, line, _ in held)
         return self._table[sent_to(logits, np.array([line for _, line, _ in held]))]
 
     def _admit(self, lines: dict[Sequence, int]) -> None:
-        self._table[sent_to(self._table, np.array(list(lines.values())))] = 0
+        self._table.index_fill_(0, sent_to(self._table, np.array(list(lines.values()))), 0)
         prompts = {line: each.prompt for each, line in lines.items() if each.sampling.repetition_penalty != 1}
-        self._table[_places(prompts, self._table)] = 0.5
+        self._table.view(-1).index_fill_(0, _places(prompts, self._table), 0.5)
         self._lines.update((sequence, (line, 0)) for sequence, line in lines.items())
 
     def _free_lines(self, count: int, present: list[Sequence], logits: Tensor) -> list[int]:
@@ -114,7 +115,7 @@ def _has_penalty(sampling: Sampling) -> bool:
     return bool(sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty)
 
 
-def _places(tokens: Mapping[int, Collection[int]], like: Tensor) -> tuple[Tensor, Tensor]:
-    """The index of each row's tokens in a matrix."""
+def _places(tokens: Mapping[int, Collection[int]], matrix: Tensor) -> Tensor:
+    """Where each row's tokens lie in the flattened matrix. Assigning by a pair of indices would wait for the device."""
     rows = np.repeat(np.fromiter(tokens, np.int64), list(map(len, tokens.values())))
-    return sent_to(like, rows), sent_to(like, np.fromiter(chain.from_iterable(tokens.values()), np.int64))
+    return sent_to(matrix, rows * matrix.shape[1] + np.fromiter(chain.from_iterable(tokens.values()), np.int64))
