@@ -21,9 +21,10 @@ from .simd import at, call, kernel, pointer
 from .tiles import ROWS
 
 _LINE = 16  # counters lie two cache lines apart
-_CLAIMED, _DONE, _FIRST_MEMBER = 0, _LINE, 2 * _LINE
+_CLAIMED, _DONE, _SLEEPERS, _FIRST_MEMBER = 0, _LINE, 2 * _LINE, 3 * _LINE
 _TICKET, _PHASE_START = range(2)
-_SPINS_BEFORE_YIELD = 1000
+_SPINS_BEFORE_SLEEP = 5000  # some 100 microseconds: longer than most waits, far shorter than a time slice
+_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 202, 128, 129, 2**31 - 1  # Linux on x86-64, private to the process
 _launching = threading.Lock()  # not every threading layer of numba takes two callers at once
 
 # OpenMP first, since torch has its pool running already, and two pools would spin against each other.
@@ -49,13 +50,13 @@ def launch(entry: Callable[..., None], threads: int, *arguments: Any) -> None:
 
 
 @intrinsic
-def _increment(_: Any, counter: Any) -> Any:
-    return types.int64(counter), lambda c, builder, s, v: builder.atomic_rmw("add", v[0], ir.IntType(64)(1), "acq_rel")
+def _add(_: Any, counter: Any, amount: Any) -> Any:
+    return types.int64(counter, types.int64), lambda c, builder, s, v: builder.atomic_rmw("add", *v, "seq_cst")
 
 
 @intrinsic
 def _read(_: Any, counter: Any) -> Any:
-    return types.int64(counter), lambda c, builder, s, v: builder.load_atomic(v[0], "acquire", 8)
+    return types.int64(counter), lambda c, builder, s, v: builder.load_atomic(v[0], "seq_cst", 8)
 
 
 @intrinsic
@@ -66,14 +67,22 @@ def _pause(_: Any) -> Any:
     return types.void(), emit
 
 
-_yield_core = types.ExternalFunction("sched_yield", types.int32())
+@intrinsic
+def _futex(_: Any, counter: Any, operation: Any, value: Any) -> Any:
+    """On the counter's low half, with no timeout."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        word = ir.IntType(64)
+        call(builder, "syscall", word, word(_SYS_FUTEX), *values, word(0))
+
+    return types.void(counter, types.int64, types.int64), emit
 
 
 @kernel
 def join(board: Any, thread: int, threads: int) -> Any:
     """This thread's handle: the shared counters, its own, and the size of the team."""
     own = at(pointer(board), _FIRST_MEMBER + thread * _LINE)
-    own[_TICKET] = _increment(at(pointer(board), _CLAIMED))
+    own[_TICKET] = _add(at(pointer(board), _CLAIMED), 1)
     return pointer(board), own, threads
 
 
@@ -84,10 +93,11 @@ def claim(member: Any, parts: int) -> Iterator[int]:
     start = own[_PHASE_START]
     own[_PHASE_START] += parts
     while own[_TICKET] < start + parts:
-        _wait(at(board, _DONE), start)
+        _wait(board, start)
         yield own[_TICKET] - start
-        _increment(at(board, _DONE))
-        own[_TICKET] = _increment(at(board, _CLAIMED))
+        if _add(at(board, _DONE), 1) + 1 == start + parts and _read(at(board, _SLEEPERS)):
+            _futex(at(board, _DONE), _FUTEX_WAKE, _EVERYONE)
+        own[_TICKET] = _add(at(board, _CLAIMED), 1)
 
 
 @kernel
@@ -101,10 +111,16 @@ def claim_rows(member: Any, count: int) -> Iterator[int]:
 
 
 @kernel
-def _wait(counter: Any, value: int) -> None:
-    spins = 0
-    while _read(counter) < value:
-        spins += 1
-        if spins > _SPINS_BEFORE_YIELD:
-            _yield_core()
+def _wait(board: Any, parts_done: int) -> None:
+    """A long wait means that another thread has lost its core, and sleeping frees this one for it."""
+    done = at(board, _DONE)
+    for _ in range(_SPINS_BEFORE_SLEEP):
+        if _read(done) >= parts_done:
+            return
         _pause()
+    _add(at(board, _SLEEPERS), 1)
+    seen = _read(done)
+    while seen < parts_done:
+        _futex(done, _FUTEX_WAIT, seen)  # returns at once if the count has moved on
+        seen = _read(done)
+    _add(at(board, _SLEEPERS), -1)
