@@ -31,6 +31,12 @@ class Settings(BaseSettings):
     runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")
     kernels: Literal["auto", "cpu", "triton", "torch"] = Field("auto", description="Override the choice of kernels.")
     compiled: bool = Field(True, description="Off, auto kernels are torch's, so that the first start builds nothing.")
+    threads: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="CPU threads for the model and for a job. Default: the cores, or the CPU quota.",
+    )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     kv_cache_mb: int | None = Field(
         None, ge=1, description="KV store size in MiB. Default: from the model's size and free memory."

@@ -3,6 +3,7 @@
 import typer
 
 from ..errors import LasttokenError
+from ..system import prepare_threads
 from . import evaluate, export, invert, jobs, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +19,7 @@ for _module in (serve, jobs, invert, evaluate, export):
 
 
 def main() -> None:
+    prepare_threads()
     try:
         app(prog_name="lasttoken")
     except LasttokenError as error:

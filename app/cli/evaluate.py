@@ -10,6 +10,7 @@ from ..harnesses.settings import EvalSettings
 from ..pipelines.kinds import LOADING_SETTINGS
 from ..schemas import parse
 from ..settings import Settings
+from ..system import require_posix
 from .options import options_from
 
 _OPERATOR_SETTINGS = (*LOADING_SETTINGS, "api_key", "trust_remote_code")
@@ -28,6 +29,7 @@ def register(app: typer.Typer) -> None:
         if url and (unused := sorted(set(operator) - {"api_key"})):
             raise InvalidInput(f"--{unused[0].replace('_', '-')} has no effect with --url: the server's model is used")
         settings = parse(EvalSettings, values)
+        require_posix("lasttoken eval")
         if not find_spec("lm_eval"):
             raise InvalidInput('lasttoken eval needs lm-eval: in the project\'s folder, run pip install ".[eval]"')
         from ..harnesses.evaluation import evaluate

@@ -9,6 +9,7 @@ from pydantic_settings import SettingsError
 from ..errors import InvalidInput
 from ..schemas import describe
 from ..settings import Settings
+from ..system import prepare_threads
 from .options import options_from
 
 _SECRETS = {"api_key", "admin_key"}  # a flag would show them to every user of the machine
@@ -30,6 +31,7 @@ def serve(**given: Any) -> None:
         raise InvalidInput(describe(error.errors())) from None
     except SettingsError as error:
         raise InvalidInput(f"{error}; a list is written as JSON") from None
+    prepare_threads(settings.threads)
     if settings.replicas or settings.ray_address:
         from .. import cluster
 

@@ -25,7 +25,7 @@ class Replica:
         node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         offered = int(node["Resources"]["CPU"])
         cores = min(offered, psutil.cpu_count(logical=False) or offered)
-        threads = placement.threads(cores, int(node["Resources"].get("GPU", 0)))
+        threads = settings.threads or placement.threads(cores, int(node["Resources"].get("GPU", 0)))
         os.environ.update(OMP_NUM_THREADS=str(threads), NUMBA_NUM_THREADS=str(threads))  # before torch is imported
         self._place = {"node": node["NodeManagerAddress"], "pid": os.getpid(), "threads": threads}
 

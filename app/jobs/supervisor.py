@@ -4,7 +4,6 @@ A job's log file is also its lock, held by the supervisor and inherited by the w
 overlap, and a job marked as running whose lock is free was interrupted.
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -21,6 +20,7 @@ from ..errors import Conflict, Unavailable
 from ..pipelines.context import Context
 from ..pipelines.kinds import KINDS, Kind
 from ..settings import Settings
+from ..system import describe_ending, require_posix
 from . import worker
 from .admission import admit
 from .confinement import JOBS_FOLDER
@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
+        require_posix("The server")
         self._settings = settings.model_copy(update={"data_dir": settings.data_dir.resolve()})
         self.table = JobTable(self._settings.data_dir / JOBS_FOLDER)
         self._wake = threading.Event()
@@ -82,13 +83,16 @@ class Supervisor:
             self._thread.join()
 
     def _supervise(self, url: str) -> None:
+        logged = None
         while not self._stopping.is_set():
             self._wake.clear()
             try:
-                if self._run_next(url):
+                ran, logged = self._run_next(url), None
+                if ran:
                     continue
             except Exception as error:  # this thread must outlive a full disk or a locked table
-                logger.error("Jobs are held up: %r", error)
+                if repr(error) != logged:
+                    logger.error("Jobs are held up: %s", logged := repr(error))
             self._wake.wait(IDLE_SECONDS)
 
     def _run_next(self, url: str) -> bool:
@@ -113,7 +117,7 @@ class Supervisor:
                 return None
             with suppress(ValueError):
                 return json.loads(printed)
-            ending = _describe_ending(process.returncode)
+            ending = describe_ending(process.returncode)
             with suppress(OSError):
                 log.write(f"The worker {ending}\n".encode())
             done = self.table.get(job.id).progress.done
@@ -172,6 +176,8 @@ class Supervisor:
     @contextmanager
     def _lock(self, job_id: str) -> Iterator[BinaryIO | None]:
         """The job's log, open for appending; None while a run holds it."""
+        import fcntl  # not on Windows
+
         with self.table.log_path(job_id).open("ab", buffering=0) as log:
             try:
                 fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -184,9 +190,3 @@ class Supervisor:
 def _kill_group(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
-
-
-def _describe_ending(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed by SIGKILL, as happens when memory runs out"
-    return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}: see the job's log"

@@ -1,11 +1,17 @@
 """What this machine really has."""
 
-from pathlib import Path
-
 import psutil
 import torch
+from threadpoolctl import threadpool_limits
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from ..system import memory_limit, usable_cores
+
+
+def limit_threads(threads: int | None) -> None:
+    """For libraries that have loaded already. torch counts the host's cores, and the compiled kernels follow torch."""
+    if threads or usable_cores() < torch.get_num_threads():
+        torch.set_num_threads(threads or usable_cores())
+        threadpool_limits(threads or usable_cores(), "blas")
 
 
 def cpu_has(feature: str) -> bool:
@@ -27,6 +33,6 @@ def free_bytes(device: str) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(free, int(limit) - psutil.Process().memory_info().rss)
+    if limit := memory_limit():
+        return min(free, limit - psutil.Process().memory_info().rss)
     return free

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from ..ray_connection import is_loopback, ray_cluster
 from ..settings import Settings
+from ..system import usable_cores
 
 _Shard = TypeVar("_Shard")
 _Done = TypeVar("_Done")
@@ -35,10 +36,6 @@ class Watcher:
 
     def status(self, values: dict[str, Any]) -> None:
         pass
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def process_rank() -> int:
@@ -112,7 +109,7 @@ class Context:
             tasks = RayTasks(function, self._stay_here)
             yield from _in_order(tasks.submit, shards, workers or 2 * cluster_cores())
             return
-        workers = workers or usable_cores()
+        workers = workers or self.settings.threads or usable_cores()
         pool = ThreadPoolExecutor(workers)
         try:
             yield from _in_order(lambda shard: pool.submit(function, shard).result, shards, 2 * workers + 1)

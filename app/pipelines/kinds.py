@@ -11,6 +11,7 @@ from ..errors import Conflict, InvalidInput
 from ..schemas import describe, parse
 from ..settings import Settings
 from ..storage.files import explaining_disk_errors, nearest_existing
+from ..system import prepare_threads, require_posix
 from .collect.settings import CollectSettings
 from .context import Context, Result, Watcher, process_rank
 from .embed_books.settings import EmbedBooksSettings
@@ -20,7 +21,7 @@ from .tokenize.settings import TokenizeSettings
 from .train_inverter.settings import TrainInverterSettings
 from .train_verifier.settings import TrainVerifierSettings
 
-LOADING_SETTINGS = ("model", "revision", "adapter", "dtype", "device", "runner", "kv_cache_mb")
+LOADING_SETTINGS = ("model", "revision", "adapter", "dtype", "device", "runner", "threads", "kv_cache_mb")
 MODEL_SETTINGS = (*LOADING_SETTINGS, "api_key")
 
 
@@ -60,6 +61,7 @@ class Kind:
             settings.check(context)
 
     def run(self, settings: JobSettings, context: Context) -> Result:
+        prepare_threads(context.settings.threads)
         if self.spreads:
             context.spread(predicts=self.predicts)
         with explaining_disk_errors():
@@ -69,6 +71,7 @@ class Kind:
         self, *, url: str | None = None, resume: bool = False, watcher: Watcher | None = None, **values: Any
     ) -> Result:
         """Runs the job in this process, with its settings as keywords."""
+        require_posix(self.name)
         is_first = process_rank() == 0
         if not (is_first or self.distributed):
             return Result([])

@@ -3,11 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ..system import prepare_threads
+
 if TYPE_CHECKING:
     from .call import Call
     from .service import Service
 
 __all__ = ["Call", "Service"]
+
+prepare_threads()  # OpenMP reads its settings once, as torch loads
 
 
 def __getattr__(name: str) -> Any:

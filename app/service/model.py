@@ -7,6 +7,7 @@ from transformers.utils import logging as transformers_logging
 from ..engine.local.build import EngineOptions, build_engine
 from ..engine.protocol import Engine
 from ..errors import LasttokenError, LoadFailed, one_line
+from ..model.hardware import limit_threads
 from ..model.identity import fingerprint, weight_samples
 from ..model.loading import Checkpoint, ModelSource
 from ..model.text import TextCodec, load_tokenizer
@@ -23,6 +24,7 @@ class ServedModel:
 
 def open_model(settings: Settings) -> ServedModel:
     transformers_logging.disable_progress_bar()
+    limit_threads(settings.threads)
     loading = settings.model_dump(include={field.name for field in fields(ModelSource)})
     checkpoint = Checkpoint(ModelSource(settings.model, **loading))
     tokenizer = load_tokenizer(*checkpoint.tokenizer_source, settings.trust_remote_code)

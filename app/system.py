@@ -1,0 +1,83 @@
+"""What the operating system gives this process: a container's share of it, where there is one."""
+
+import math
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from .errors import InvalidInput
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# An idle OpenMP thread spins for milliseconds by default, on a core that its own team may be waiting for.
+_BRIEF_SPINS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
+
+
+def usable_cores() -> int:
+    """Those that the process may run on, or as many as its CPU quota pays for."""
+    return min(_allowed_cores(), cpu_quota() or _allowed_cores())
+
+
+def cpu_quota() -> int | None:
+    """In cores, rounded up."""
+    shares = []
+    for folder in _cgroup_folders("cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():  # no quota reads "max" or "-1"
+            shares.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(shares, default=None)
+
+
+def memory_limit() -> int | None:
+    files = (folder / name for folder in _cgroup_folders("memory") for name in ("memory.max", "memory.limit_in_bytes"))
+    return min((int(word) for file in files for word in _words(file) if word.isdigit()), default=None)
+
+
+def prepare_threads(threads: int | None = None) -> None:
+    """For the libraries that load after this, here and in child processes. What the operator has set stays."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        for name, value in _BRIEF_SPINS.items():
+            os.environ.setdefault(name, value)
+    if threads:
+        os.environ.update(OMP_NUM_THREADS=str(threads), RAYON_NUM_THREADS=str(threads))
+    elif usable_cores() < _allowed_cores():
+        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+
+
+def require_posix(what: str) -> None:
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        raise InvalidInput(
+            f"{what} needs Linux or macOS. On Windows, use WSL 2 or the container; lasttoken.Client works as it is"
+        ) from None
+
+
+def describe_ending(code: int) -> str:
+    """Of a child process, from its return code."""
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, as happens when memory runs out"
+    return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}: see the log"
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """The process's group and all above it, in versions 1 and 2. A container sees its own group as the top one."""
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                top, group = _CGROUPS / (controllers and controller), PurePosixPath(name.lstrip("/"))
+                yield from (top / each for each in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
