@@ -1,6 +1,7 @@
 """The job table: SQLite in WAL mode, shared by servers and their workers."""
 
 import json
+import os
 import secrets
 import sqlite3
 import threading
@@ -40,13 +41,24 @@ class JobTable:
         self._folder = folder
         self._path = folder / "jobs.sqlite"
         self._lock = threading.RLock()
-        with self._in_use():
+        with self._explaining_errors():
             self._database = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
             version = self._database.execute("PRAGMA user_version").fetchone()[0]
             check_version(self._path, version, VERSION)
             self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
             if not version:
                 self._database.executescript(f"{_SCHEMA} PRAGMA user_version = {VERSION}")
+        self._opened = self._path.stat()
+
+    def check_present(self) -> None:
+        """SQLite would go on writing to a file that has been deleted, and no one would ever read it."""
+        with suppress(OSError):
+            if os.path.samestat(self._path.stat(), self._opened):
+                return
+        raise Unavailable(
+            f"The data directory {self._folder.parent} has lost its job table: it was deleted, replaced or unmounted. "
+            "Put it back, or restart the server"
+        )
 
     def log_path(self, job_id: str) -> Path:
         return self._folder / f"{job_id}.log"
@@ -108,11 +120,16 @@ class JobTable:
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except sqlite3.DatabaseError as error:
-                raise Unavailable(f"The job table {self._path} cannot be used: {error}") from None
+        self.check_present()
+        with self._lock, self._explaining_errors():
+            yield
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise Unavailable(f"The job table {self._path} cannot be used: {error}") from None
 
 
 def as_json(value: Any) -> bytes:

@@ -37,8 +37,10 @@ class Admin:
             self._key = ensure_admin_key(settings).encode()
         self._table = self._supervisor.table
         self.start, self.stop = self._supervisor.start, self._supervisor.stop
+        self.check_data_dir = self._table.check_present
 
-        self.router = router = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(self.require_key)])
+        checks = [Depends(self.require_key), Depends(self.check_data_dir)]
+        self.router = router = APIRouter(prefix="/admin", tags=["admin"], dependencies=checks)
         for kind in KINDS.values():
             describe = {"name": kind.name, "description": kind.summary, "openapi_extra": request_body(kind.settings)}
             router.post(f"/jobs/{kind.name}", status_code=202, **describe)(self._submitter(kind))  # type: ignore[arg-type]

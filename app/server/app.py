@@ -33,7 +33,8 @@ def create_app(gateway: Gateway, admin: Admin | None) -> FastAPI:
     for router in (predict.router, embed.router, tokenizer.router, operations.router):
         app.include_router(router, dependencies=keyed, responses=errors)
     app.include_router(openai.router, dependencies=keyed, responses=_errors(failures.OpenAIError))
-    app.include_router(operations.open_router, responses=errors)
+    health_checks = [Depends(admin.check_data_dir)] if admin else []
+    app.include_router(operations.open_router, dependencies=health_checks, responses=errors)
     if admin:
         app.include_router(admin.router, responses=errors)
         app.include_router(operations.admin_router, dependencies=[Depends(admin.require_key)], responses=errors)

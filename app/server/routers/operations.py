@@ -15,7 +15,7 @@ admin_router = APIRouter(tags=["admin"])
 
 @open_router.get("/health")
 async def health(request: Request) -> dict[str, str]:
-    """200 while the model answers; 503 while it loads, and if the engine has stopped. Needs no key."""
+    """200 while the model answers; 503 while it loads, or if the engine or data directory is lost. Needs no key."""
     gateway_of(request).require_service()
     return {"status": "ok"}
 
