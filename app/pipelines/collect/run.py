@@ -132,7 +132,7 @@ def _can_continue(settings: CollectSettings, origin: Origin, with_prompt_state: 
     store = StateStore(settings.output)
     manifest, obstacle = store.manifest, store.origin.differs_from(origin)
     # A store made before a setting existed was made with its default.
-    before = CollectSettings.model_construct().model_dump(mode="json", exclude=_FREE_TO_CHANGE) | manifest.settings
+    before = _fixed(CollectSettings(input_file=settings.input_file, output=settings.output)) | manifest.settings
     if changed := [name for name, value in _fixed(settings).items() if before[name] != value]:
         obstacle = f"it was made with another {', '.join(changed)}"
     elif _Cursor(settings, manifest).saved() != manifest.cursor or with_prompt_state != (PROMPT in manifest.files):
