@@ -6,9 +6,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ..schemas import FilledText, Integer, Number, Parameters, Strict
-from .forms import Grading
+from .forms import Grading, after_reasoning, normal_form
 
 Mode = Literal["generate", "embed"]
+Subject = Literal["generated answers", "supplied answers", "texts"]
 
 SAMPLING_TEMPERATURE = 0.8
 _NOT_FOR_PREDICT = {"prompt_template", "system_prompt", "grading", "mode"}
@@ -64,6 +65,10 @@ class Recipe(Strict):
     @property
     def sampling_temperature(self) -> float:
         return (SAMPLING_TEMPERATURE if self.n > 1 else 0) if self.temperature is None else self.temperature
+
+    def form(self, answer: str) -> str:
+        """Answers of one form are the same answer."""
+        return normal_form(after_reasoning(answer), self.grading) or answer
 
     def input_for(self, prompt: str) -> str | list[dict[str, str]]:
         """A question that is already inside the template, as an input of `/predict`."""

@@ -15,11 +15,11 @@ ORIGIN = {
 }
 
 
-def write_store(path, samples, states, prompt=None, **origin):
+def write_store(path, samples, states, prompt=None, settings=None, **origin):
     """`states` is by layer, and has the last."""
     reply = {**ORIGIN, **origin, "hidden_by_layer": states}
     reply["hidden"] = states[reply["layer"]]
-    with StoreWriter(path, {"prompt_template": "<b>{question}</b>"}) as writer:
+    with StoreWriter(path, settings or {"prompt_template": "<b>{question}</b>"}) as writer:
         writer.append(samples, reply if prompt is None else {**reply, "prompt_hidden": prompt})
         writer.commit(complete=True)
     return path

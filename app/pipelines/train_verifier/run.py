@@ -1,5 +1,6 @@
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from ...storage.files import atomic_path
@@ -7,7 +8,8 @@ from ...storage.states import StateStore
 from ...training.trainer import Trainer
 from ...training.verifier.dataset import LabelledStates
 from ...training.verifier.page import render
-from ...training.verifier.report import evaluate, summary
+from ...training.verifier.policies import with_policy
+from ...training.verifier.report import evaluate, quality, summary
 from ...training.verifier.selection import select
 from ...verifiers.verifier import WEIGHTS
 from ..context import Context, Result, process_rank
@@ -18,7 +20,7 @@ from .settings import TrainVerifierSettings
 def run(settings: TrainVerifierSettings, context: Context) -> Result:
     folder = settings.folder(context.data_dir)
     stores = [StateStore(path) for path in dict.fromkeys(settings.store)]
-    data = LabelledStates(stores, settings.val_split, settings.test_split, settings.seed)
+    data = LabelledStates(stores, settings.val_split, settings.test_split, settings.seed, settings.calibration_split)
 
     def prepare(trainer: Trainer) -> None:
         trainer.callbacks.append(status_callback(context))
@@ -35,9 +37,11 @@ def run(settings: TrainVerifierSettings, context: Context) -> Result:
         return Result([])
 
     own_settings = settings.model_dump(mode="json", exclude={"store", "name", "overwrite"})
-    report = evaluate(data, selection, settings.seed) | {"name": settings.name, "settings": own_settings}
+    verifier = with_policy(selection.verifier, data, settings.seed)
+    report = evaluate(data, replace(selection, verifier=verifier), settings.seed)
+    report |= {"name": settings.name, "settings": own_settings}
     contents = {
-        folder / WEIGHTS: selection.verifier.to_bytes(),
+        folder / WEIGHTS: replace(verifier, quality=quality(report)).to_bytes(),
         folder / "report.json": json.dumps(report, indent=1, allow_nan=False).encode(),
         folder / "report.html": render(report).encode(),
     }

@@ -16,6 +16,9 @@ class TrainVerifierSettings(TrainingSettings, JobSettings):
     name: Annotated[str, AfterValidator(check_name)] = Field(description="What requests will call the verifier.")
     val_split: Number = Field(0.15, gt=0, le=0.4, description="The share of groups that choices are made on.")
     test_split: Number = Field(0.15, gt=0, le=0.4, description="The share of groups that the report is about.")
+    calibration_split: Number = Field(
+        0.2, ge=0, le=0.4, description="The share of groups that the accuracy of answer mode is calibrated on."
+    )
     batch_size: Integer = Field(64, ge=1, description="Examples per step and process.")
     learning_rate: Number = Field(3e-3, gt=0, description="AdamW's peak rate.")
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ...errors import InvalidInput
 from ...storage.states import PROMPT, Sample, StateStore, common_layers, layer_file
+from ...verifiers.recipe import Recipe, Subject
+from .questions import QuestionSplits, find_questions
 from .splits import merged_groups, split_by_group
 
 Source = int | Literal["prompt"]
@@ -26,7 +28,9 @@ class Split:
 class LabelledStates:
     """Raises `InvalidInput` for stores that no verifier can be trained on."""
 
-    def __init__(self, stores: Sequence[StateStore], val_split: float, test_split: float, seed: int) -> None:
+    def __init__(
+        self, stores: Sequence[StateStore], val_split: float, test_split: float, seed: int, calibration_split: float = 0
+    ) -> None:
         self.stores = stores
         self.origin = stores[0].origin
         self.layers = common_layers(stores)
@@ -37,6 +41,18 @@ class LabelledStates:
         labels = np.array([sample.label for sample in self.samples], dtype=np.float32)
         clusters = merged_groups(self.samples)
         store_of_row = np.repeat(np.arange(len(stores)), [len(store) for store in stores])
+        self.recipe = _shared_recipe(stores)
+        asked = find_questions(stores, self.samples, self.recipe, clusters)
+        self.subject: Subject = "generated answers" if asked else "supplied answers"
+        if all(sample.question is None for sample in self.samples):
+            self.subject = "texts"
+        parts = split_by_group(clusters, labels, val_split, test_split, seed, calibration_split if asked else 0)
+        part_of_row = np.zeros(len(labels), int)
+        for number, rows in enumerate(parts):
+            part_of_row[rows] = number
+        self.questions = QuestionSplits(
+            *([each for each in asked if part_of_row[each.rows[0]] == number] for number in range(len(parts)))
+        )
         self.train, self.validation, self.test = (
             Split(
                 rows,
@@ -45,22 +61,38 @@ class LabelledStates:
                 _numbered([f"{store_of_row[row]} {self.samples[row].group}" for row in rows]),
                 _numbered([clusters[row] for row in rows]),
             )
-            for rows in split_by_group(clusters, labels, val_split, test_split, seed)
+            for rows in (part[~np.isnan(labels[part])] for part in parts[:3])
         )
-        for store in stores:
+        self.greedy_stores = [greedy for store in stores if asked and (greedy := store.greedy)]
+        for store in (*stores, *self.greedy_stores):
             for layer in self.layers:
                 _check(store, layer)
             if self.has_prompts:
                 _check(store, "prompt")
 
     def states(self, source: Source, split: Split) -> NDArray[np.float32]:
-        """A copy. The files are mapped only meanwhile, so their pages do not add up in this process."""
-        parts, start = [], 0
-        for store in self.stores:
-            rows = split.rows[(split.rows >= start) & (split.rows < start + len(store))]
-            parts.append(_mapped(store, source)[rows - start])
+        return self.states_at(source, split.rows)
+
+    def states_at(self, source: Source, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        """A copy. The files are mapped only meanwhile, so their pages do not add up in this process.
+
+        Rows are counted through the stores, and on through their stores of greedy answers.
+        """
+        states, start = np.empty((len(rows), self.stores[0].manifest.width), np.float32), 0
+        for store in (*self.stores, *self.greedy_stores):
+            inside = (rows >= start) & (rows < start + len(store))
+            states[inside] = _mapped(store, source)[rows[inside] - start]
             start += len(store)
-        return np.concatenate(parts)
+        return states
+
+
+def _shared_recipe(stores: Sequence[StateStore]) -> Recipe | None:
+    """Stores that differ in more than their number of samples have none."""
+    found = [Recipe.among(store.manifest.settings) for store in stores]
+    recipes = [each.model_copy(update={"temperature": each.sampling_temperature}) for each in found if each]
+    if len(recipes) < len(stores) or len({each.model_dump_json(exclude={"n"}) for each in recipes}) > 1:
+        return None
+    return min(recipes, key=lambda each: each.n)
 
 
 def _mapped(store: StateStore, source: Source) -> NDArray[np.float32]:

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from ...verifiers.verifier import Head
+from ...verifiers.heads import Head
 from .metrics import Array, auroc
 
 PLAIN_C = 1.0

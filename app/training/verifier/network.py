@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...verifiers.verifier import Head
+from ...verifiers.heads import Head
 from ..data import Batch
 
 SUB_SCORES = 4

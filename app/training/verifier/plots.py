@@ -12,11 +12,20 @@ from matplotlib.ticker import MaxNLocator
 Report = dict[str, Any]
 _GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": ":", "linewidth": 1}
 _OWN: dict[str, Any] = {"color": "black", "linewidth": 2.2, "zorder": 3}
+_RULES: dict[str, dict[str, Any]] = {
+    "answer_mode": _OWN,
+    **{
+        name: {"color": f"C{number}", "linewidth": 1, "zorder": 4}
+        for number, name in enumerate(("logprob_policy", "majority_vote", "best_of_n", "greedy"))
+    },
+}
 
 
 def plots(report: Report) -> dict[str, bytes]:
     """By title."""
+    answering = {"Accuracy against coverage": _by_coverage, "Accuracy against tokens spent": _by_tokens}
     drawings: dict[str, Callable[[Axes, Report], None]] = {
+        **(answering if report["answering"] else {}),
         "ROC on test": _roc,
         "Reliability on test": _reliability,
         "AUROC by layer on validation": _layers,
@@ -35,6 +44,24 @@ def plots(report: Report) -> dict[str, bytes]:
         figure.savefig(image, format="svg", metadata={"Date": None})
         images[title] = image.getvalue()
     return images
+
+
+def _by_coverage(axes: Axes, report: Report) -> None:
+    for name, curve in report["answering"]["by_coverage"].items():
+        label = "greedy, kept by logprob" if name == "greedy" else name
+        axes.plot(_column(curve, "coverage"), _column(curve, "accuracy"), ".-", label=label, **_RULES[name])
+    axes.set(xlabel="Share of test questions answered, surest first", ylabel="Right among them")
+    axes.set(xlim=(0, 1.02), ylim=(0, 1.02))
+    axes.legend(fontsize=8, frameon=False)
+
+
+def _by_tokens(axes: Axes, report: Report) -> None:
+    for name, curve in report["answering"]["by_tokens"].items():
+        style = "D" if name == "greedy" else ".-"
+        axes.plot(_column(curve, "tokens"), _column(curve, "accuracy"), style, label=name, **_RULES[name])
+    axes.set(xlabel="Tokens generated per test question, as n grows", ylabel="Right, with no abstention")
+    axes.set_xlim(left=0)
+    axes.legend(fontsize=8, frameon=False)
 
 
 def _roc(axes: Axes, report: Report) -> None:

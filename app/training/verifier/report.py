@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_curve
 
+from .answering import answering
 from .baselines import baseline_scores
 from .best_of_n import best_of_n
 from .dataset import LabelledStates
@@ -20,15 +21,16 @@ from .metrics import (
     with_interval,
 )
 from .selection import Selection
+from .verdict import findings, verdict
 
-FORMAT, VERSION = "lasttoken verifier report", 1
+FORMAT, VERSION = "lasttoken verifier report", 2
 _ROC_POINTS = np.linspace(0, 1, 101)
-_FEW_GROUPS = 30
 
 
 def evaluate(data: LabelledStates, selection: Selection, seed: int) -> dict[str, Any]:
     test, verifier = data.test, selection.verifier
-    scores = verifier.score(data.states(verifier.layer, test))
+    states = data.states(verifier.layer, test)
+    scores = verifier.score(states)
     rivals = baseline_scores(data, selection, seed)
     bootstrap = Bootstrap(test.clusters, seed)
     mixed = [rows for rows in rows_by_group(test.groups) if np.ptp(test.labels[rows])]
@@ -54,15 +56,18 @@ def evaluate(data: LabelledStates, selection: Selection, seed: int) -> dict[str,
             **data.origin.model_dump(),
             "layer": verifier.layer,
             "head": selection.chosen.name,
+            **{name: verifier.describe()[name] for name in ("recipe", "accuracies")},
         },
         "data": _describe(data),
         "test": {
             **own_figures,
             "mixed_groups": len(mixed),
+            "unfamiliar": float(np.mean(np.asarray(verifier.unfamiliar(states)))),
             **with_interval("ece", bootstrap.measure(calibration_error_of(scores, test.labels))),
             "accuracy_at_coverage": accuracy_at_coverage(scores, test.labels),
             "reliability": reliability(scores, test.labels),
         },
+        "answering": answering(data, verifier, seed),
         "baselines": baselines,
         "best_of_n": best_of_n(test, _only(rankers, "verifier", "mean_logprob"), bootstrap),
         "roc": {
@@ -77,12 +82,22 @@ def evaluate(data: LabelledStates, selection: Selection, seed: int) -> dict[str,
         "training": {each.name: each.run for each in selection.candidates if each.run},
         "alerts": [f"{each.name}, {alert}" for each in selection.candidates for alert in each.run.get("alerts", ())],
     }
-    return report | {"findings": _findings(report)}
+    return {"verdict": verdict(report), **report, "findings": findings(report)}
+
+
+def quality(report: dict[str, Any]) -> dict[str, Any]:
+    """What the verifier's own file keeps of the report."""
+    figures = {name: value for name, value in report["test"].items() if name.startswith(("auroc", "ece"))}
+    answers = report["answering"] and {
+        name: report["answering"][name] for name in ("questions", "n", "picks", "levels")
+    }
+    return {"verdict": report["verdict"], **figures, "answering": answers}
 
 
 def summary(report: dict[str, Any]) -> dict[str, Any]:
     """What fits a terminal, under the same keys as in the report."""
     short = {
+        "verdict": report["verdict"],
         "verifier": {name: report["verifier"][name] for name in ("layer", "head")},
         "test": {name: report["test"][name] for name in ("auroc", "auroc_interval", "ece")},
         "baselines": {name: {"auroc": figures["auroc"]} for name, figures in report["baselines"].items()},
@@ -90,6 +105,10 @@ def summary(report: dict[str, Any]) -> dict[str, Any]:
     if best := report["best_of_n"]:
         picks = {name: {"accuracy": figures["accuracy"]} for name, figures in best["picks"].items()}
         short["best_of_n"] = {"n": best["n"], "picks": picks}
+    if answers := report["answering"]:
+        short["verifier"]["accuracies"] = report["verifier"]["accuracies"]
+        picks = {name: {key: each[key] for key in ("accuracy", "samples")} for name, each in answers["picks"].items()}
+        short["answering"] = {"picks": picks}
     return short | {name: report[name] for name in ("findings", "alerts")}
 
 
@@ -111,23 +130,6 @@ def _describe(data: LabelledStates) -> dict[str, Any]:
             }
             for name, split in splits.items()
         },
+        "calibration_questions": len(data.questions.calibration),
         "stores": [{"name": store.path.name, "settings": store.manifest.settings} for store in data.stores],
     }
-
-
-def _findings(report: dict[str, Any]) -> list[str]:
-    """Every comparison that the verifier did not clearly win."""
-    findings = []
-    comparisons = [(f"{name} on AUROC", figures) for name, figures in report["baselines"].items()]
-    if best := report["best_of_n"]:
-        others = [name for name in best["picks"] if name not in ("verifier", "oracle")]
-        comparisons += [(f"{name} on best-of-{best['n']} accuracy", best["picks"][name]) for name in others]
-    for rival, figures in comparisons:
-        lead, (low, high) = figures["lead"], figures["lead_interval"]
-        if low <= 0:
-            verdict = "loses to" if lead < 0 else "leads" if lead > 0 else "ties with"
-            margin = "" if high < 0 else ", within noise"
-            findings.append(f"The verifier {verdict} {rival}{margin}: {lead:+.3f} ({low:+.3f} to {high:+.3f}).")
-    if (groups := report["data"]["splits"]["test"]["groups"]) < _FEW_GROUPS:
-        findings.append(f"The test split has only {groups} groups, so its figures and intervals are rough.")
-    return findings

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...verifiers.verifier import Head, Verifier
+from ...verifiers.heads import Head
+from ...verifiers.verifier import Verifier
 from ..config import TrainerConfig
 from ..data import TensorRows
 from ..trainer import Trainer
 from .dataset import LabelledStates, Split
+from .familiarity import fit_familiarity
 from .logistic import PLAIN_C, calibrated, logistic_heads, tuned_head
 from .metrics import auroc
 from .network import VerifierNetwork
@@ -57,7 +59,16 @@ def select(
     plain = _plain(data)
     candidates = [plain, start, *(_trained(name, start, data, config, prepare) for name in UNITS)]
     chosen = max(candidates, key=lambda candidate: candidate.auroc)  # a tie goes to the simpler one
-    verifier = Verifier(_calibrated(chosen, data), chosen.layer, **data.origin.model_dump(exclude={"layer"}))
+    head = _calibrated(chosen, data)
+    known, held = (head.standardised(data.states(chosen.layer, split)) for split in (data.train, data.validation))
+    verifier = Verifier(
+        head,
+        chosen.layer,
+        **data.origin.model_dump(exclude={"layer"}),
+        recipe=data.recipe,
+        trained_on=data.recipe and data.subject,
+        familiarity=fit_familiarity(known, held),
+    )
     return Selection(verifier, chosen, plain, candidates, {each.layer: each.auroc for each in by_layer})
 
 

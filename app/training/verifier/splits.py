@@ -1,4 +1,4 @@
-"""Train, validation and test, with no group in two of them."""
+"""Train, validation, calibration and test, with no group in two of them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -25,9 +25,17 @@ def merged_groups(samples: Sequence[Sample]) -> list[str]:
 
 
 def split_by_group(
-    groups: Sequence[str], labels: NDArray[np.float32], val_split: float, test_split: float, seed: int
+    groups: Sequence[str],
+    labels: NDArray[np.float32],
+    val_split: float,
+    test_split: float,
+    seed: int,
+    calibration_split: float = 0,
 ) -> list[NDArray[np.int64]]:
-    """Row numbers of train, validation and test, each with both classes. Rows whose label is NaN are in none."""
+    """Row numbers of train, validation and test, each with both classes, and of calibration.
+
+    Calibration takes its groups from train, and at most half of them.
+    """
     right, wrong = int((labels == 1).sum()), int((labels == 0).sum())
     if not right or not wrong:
         raise InvalidInput(
@@ -41,11 +49,12 @@ def split_by_group(
         )
     test_end = max(1, round(test_split * len(names)))
     validation_end = test_end + max(1, round(val_split * len(names)))
+    calibration_end = validation_end + min(round(calibration_split * len(names)), (len(names) - validation_end) // 2)
     for draw in range(_DRAWS):  # the first does, unless a class is very rare
         keys = [hashlib.sha256(f"{seed} {draw} {name}".encode()).hexdigest() for name in names]
-        part = np.digitize(np.argsort(np.argsort(keys)), [test_end, validation_end])[group_of_row]
-        parts = [np.flatnonzero((part == number) & ~np.isnan(labels)) for number in (2, 1, 0)]
-        if all(len(np.unique(labels[rows])) == 2 for rows in parts):
+        part = np.digitize(np.argsort(np.argsort(keys)), [test_end, validation_end, calibration_end])[group_of_row]
+        parts = [np.flatnonzero(part == number) for number in (3, 1, 0, 2)]
+        if all({0, 1} <= set(labels[rows].tolist()) for rows in parts[:3]):
             return parts
     with_right, with_wrong = (len(set(group_of_row[labels == label])) for label in (1, 0))
     raise InvalidInput(

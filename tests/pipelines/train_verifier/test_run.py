@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,7 +96,8 @@ def test_no_choice_depends_on_the_test_split(store, folder, tmp_path):
         samples[row].label = 1 - samples[row].label
         states[2][row] *= 3
     flipped = dataset(write_store(tmp_path, samples, states, prompt))
-    assert select(flipped, TrainerConfig(**TRAINING)).verifier.to_bytes() == files(folder)["verifier.safetensors"]
+    served = replace(Verifier.load(folder), quality=None, policy=None)
+    assert select(flipped, TrainerConfig(**TRAINING)).verifier.to_bytes() == served.to_bytes()
 
 
 def test_a_baseline_that_wins_is_named_and_plain_regression_keeps_a_tie(tmp_path):

@@ -17,10 +17,10 @@ def test_splits_share_no_group_and_hold_both_classes(seed):
     random = np.random.default_rng(seed)
     groups = random.integers(random.integers(12, 60), size=200).astype(str)
     labels = random.choice([0, 1, np.nan], 200, p=[0.85, 0.05, 0.1])
-    parts = split_by_group(groups, labels, 0.15, 0.15, seed)
-    assert sorted(np.concatenate(parts)) == np.flatnonzero(~np.isnan(labels)).tolist()
-    assert sum(len(set(groups[rows])) for rows in parts) == len(set(groups[~np.isnan(labels)]))
-    assert all(set(labels[rows]) == {0, 1} for rows in parts)
+    parts = split_by_group(groups, labels, 0.15, 0.15, seed, 0.2)
+    assert sorted(np.concatenate(parts)) == list(range(200))
+    assert sum(len(set(groups[rows])) for rows in parts) == len(set(groups))
+    assert all(set(labels[rows]) >= {0, 1} for rows in parts[:3])
 
 
 def test_a_class_in_two_groups_cannot_fill_three_splits():
