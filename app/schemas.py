@@ -25,7 +25,8 @@ from pydantic_core import PydanticCustomError, from_json
 from .errors import InvalidInput
 from .sampling import Options
 
-Position = Literal["final", "text", "prompt"]
+Position = Literal["final", "text", "prompt", "mean"]  # each gives one vector a row
+AnyPosition = Literal[Position, "all"]
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
 _Model = TypeVar("_Model", bound=BaseModel)
 _SHOWN_ERRORS = 5
@@ -307,10 +308,13 @@ class Parameters(TemplateOptions, SamplingOptions):
     add_special_tokens: bool = Field(True, description="false adds no begin or closing token to a raw string.")
     seed: Seed | list[Seed] | None = Field(None, description="One for the request, or one per input.")
     answers: list[Answer] | None = Field(None, description="embed only: one per input, as if the model wrote it.")
-    position: Position = Field("final", description="Which token's state is returned.")
+    position: AnyPosition = Field("final", description="Which token's state is returned; or the mean, or all.")
+    every: Integer = Field(1, ge=1, description="With position all: the k-th, 2k-th, ... token, and the last.")
     layers: list[Integer] = Field([], description="More states, numbered as transformers' hidden_states.")
     final_norm: bool = Field(True, description="false gives the last layer before the model's own final norm.")
-    encoding: Literal["float", "base64"] = Field("float", description="base64 is little-endian float32.")
+    encoding: Literal["float", "base64", "safetensors"] = Field(
+        "float", description="base64 is little-endian float32. safetensors makes the whole reply such a file."
+    )
     return_token_ids: bool = False
     logprobs: bool = Field(False, description="Of each generated token, before temperature and penalties.")
     return_prompt_state: bool = Field(False, description="Adds the state of each prompt's last token.")
@@ -339,6 +343,8 @@ class Parameters(TemplateOptions, SamplingOptions):
     def _fit_the_mode(self) -> Self:
         if self.mode == "generate" and self.answers is not None:
             raise ValueError('answers needs "mode": "embed"')
+        if self.every > 1 and self.position != "all":
+            raise ValueError('every needs "position": "all"')
         if self.mode == "embed" and self.drawn > 1:
             name = "n" if self.n > 1 else "best_of"
             raise ValueError(f"{name} must be 1 in embed mode, where each input has one state")
@@ -388,18 +394,19 @@ class PredictReply(BaseModel):
     """Lists are flat, with `n` rows per input, grouped by input."""
 
     generated: list[str] | None = Field(None, description="Absent in embed mode.")
-    hidden: list[Vector]
+    hidden: list[Vector | list[Vector]] = Field(description="With position all, a list of vectors for each row.")
     n_tokens: list[int] = Field(description="Generated tokens with the end token; in embed mode, tokens read.")
     hit_cap: list[Literal[0, 1]] = Field(description="1 where the answer, or the embedded input, was cut off.")
     layer: int
     normalized: Literal[False]
     finish_reason: list[FinishReason]
-    position: Position
+    position: AnyPosition
     final_norm: bool
     dtype: str
     model: str
     fingerprint: str = Field(description="Identifies the config, tokenizer and weights, whatever their name.")
-    hidden_by_layer: dict[str, list[Vector]] | None = Field(None, description="Keyed by the numbers as asked.")
+    hidden_by_layer: dict[str, list[Vector | list[Vector]]] | None = Field(None, description="Keyed as asked.")
+    positions: list[list[int]] | None = Field(None, description="With position all: each vector's token, from 0.")
     prompt_hidden: list[Vector] | None = Field(None, description="One per input.")
     prompt_token_ids: list[list[int]] | None = None
     token_ids: list[list[int]] | None = None

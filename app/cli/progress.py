@@ -23,6 +23,8 @@ class Bar(Watcher):
         self._display.start()  # not before, so that a refused job prints only its error
 
     def status(self, values: dict[str, Any]) -> None:
+        if "size" in values:
+            self._display.console.print(values["size"], markup=False)
         if "total" in values.get("losses", {}):
             self._display.update(self._task, losses=f"loss {values['losses']['total']:.4g}")
         for alert in values.get("alerts", []):

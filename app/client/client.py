@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from ..errors import InvalidInput
-from ..schemas import Position, PredictRequest, parse
+from ..schemas import AnyPosition, PredictRequest, parse
 from .connection import Body, Connection, to_json
 from .parts import Parts, join
 from .results import Result, read_result
@@ -16,7 +16,9 @@ Inputs = str | Conversation | Sequence[str | Conversation | Sequence[int]]
 class _Options(TypedDict, total=False):
     chat: bool
     enable_thinking: bool
-    position: Position
+    position: AnyPosition
+    every: int
+    encoding: Literal["base64", "safetensors"]
     layers: Sequence[int]
     final_norm: bool
     logprobs: bool
@@ -66,11 +68,11 @@ class Client:
 
     def generate(self, inputs: Inputs, **options: Unpack[GenerateOptions]) -> Result:
         """Answers, each with its state and its cap flag."""
-        return read_result(self.predict({"inputs": inputs, "parameters": {**options, "encoding": "base64"}}))
+        return read_result(self.predict({"inputs": inputs, "parameters": {"encoding": "base64", **options}}))
 
     def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Result:
         """The state of each given text."""
-        parameters = {**options, "mode": "embed", "encoding": "base64"}
+        parameters = {"encoding": "base64", **options, "mode": "embed"}
         return read_result(self.predict({"inputs": inputs, "parameters": parameters}))
 
     def predict(self, body: Mapping[str, Any]) -> Body:

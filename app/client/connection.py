@@ -10,6 +10,7 @@ import httpx
 import orjson
 
 from .. import errors
+from ..storage import tensor_reply
 
 Body = dict[str, Any]
 
@@ -80,6 +81,8 @@ def _seconds_to_wait(response: httpx.Response, attempt: int) -> float:
 
 
 def _read(response: httpx.Response) -> Any:
+    if response.headers.get("Content-Type") == tensor_reply.MEDIA_TYPE:
+        return tensor_reply.unpack(response.content)
     try:
         reply = orjson.loads(response.content)
     except orjson.JSONDecodeError:

@@ -1,38 +1,39 @@
 """Replies as arrays."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schemas import FinishReason, Position
+from ..schemas import AnyPosition, FinishReason
+from ..storage.vectors import as_matrix
 from .connection import Body
 
 States = NDArray[np.float32]
 
 
-def decode_states(rows: Sequence[str]) -> States:
-    """A reply's base64 vectors as one [rows, width] array."""
-    return np.stack([np.frombuffer(base64.b64decode(row), dtype="<f4") for row in rows])
+def decode_states(rows: Sequence[Any]) -> States:
+    """A reply's vectors, in any encoding, as one [rows, width] array."""
+    return as_matrix(rows)
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
     """A `/predict` reply with arrays for lists of numbers: `n` rows per input, grouped by input."""
 
-    hidden: States
+    hidden: States | list[States]  # with position all, a [tokens, width] array for each row
     n_tokens: NDArray[np.int64]
     hit_cap: NDArray[np.bool_]
     finish_reason: list[FinishReason]
     layer: int
-    position: Position
+    position: AnyPosition
     final_norm: bool
     dtype: str
     model: str
     fingerprint: str
-    hidden_by_layer: dict[int, States]
+    hidden_by_layer: dict[int, States | list[States]]
     generated: list[str] | None
     prompt_hidden: States | None
     prompt_token_ids: list[list[int]] | None
@@ -42,15 +43,19 @@ class Result:
     score: list[float | None] | None
     best: list[int] | None
     warning: str | None
+    positions: list[list[int]] | None = None
 
 
 def read_result(reply: Body) -> Result:
+    def states(rows: Sequence[Any]) -> States | list[States]:
+        return list(map(as_matrix, rows)) if "positions" in reply else as_matrix(rows)
+
     values: Body = {field.name: reply.get(field.name) for field in fields(Result)}
     values |= {
-        "hidden": decode_states(reply["hidden"]),
+        "hidden": states(reply["hidden"]),
         "n_tokens": np.array(reply["n_tokens"], dtype=np.int64),
         "hit_cap": np.array(reply["hit_cap"], dtype=bool),
-        "hidden_by_layer": {int(key): decode_states(rows) for key, rows in (values["hidden_by_layer"] or {}).items()},
+        "hidden_by_layer": {int(key): states(rows) for key, rows in (values["hidden_by_layer"] or {}).items()},
         "prompt_hidden": values["prompt_hidden"] and decode_states(reply["prompt_hidden"]),
     }
     return Result(**values)

@@ -17,6 +17,8 @@ _encoders = ThreadPoolExecutor(2, thread_name_prefix="encoder")
 
 def json_response(value: Any) -> Response:
     """Call it in a thread: it encodes the first chunk, which is all of an ordinary reply."""
+    if isinstance(value, Response):  # it has an encoding of its own
+        return value
     chunks = _chunks(_pieces(value))
     first = next(chunks)
     if len(first) < _CHUNK_BYTES:

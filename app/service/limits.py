@@ -1,5 +1,6 @@
-"""Size limits, checked before any text is tokenized."""
+"""Size limits. All but the last are checked before any text is tokenized."""
 
+from ..engine.protocol import Request
 from ..errors import TooLarge
 from ..schemas import PredictRequest
 from ..settings import Settings
@@ -21,3 +22,18 @@ def check_limits(request: PredictRequest, settings: Settings, width: int) -> Non
     for field, size, unit, setting in sizes:
         if size > (limit := getattr(settings, setting)):
             raise TooLarge(f"{size} {unit} are over the limit of {limit} ({setting})", field)
+
+
+def check_token_states(request: Request, settings: Settings, width: int) -> None:
+    """Every answer counts at its cap, since the states are held until the reply is sent."""
+    vectors = 0
+    for prompt in request.prompts:
+        if (span := prompt.wanted.span) and span.every:
+            tokens = len(prompt.tokens) + prompt.sampling.max_new_tokens - span.start
+            vectors += request.n * -(-tokens // span.every) * len(prompt.wanted.layers)
+    if (values := vectors * width) > (limit := settings.max_reply_values):
+        raise TooLarge(
+            f"all gives up to {values} values (rows, tokens, layers, width), over the limit of {limit} "
+            "(max_reply_values); lower max_new_tokens, raise every, or send fewer inputs",
+            "parameters.position",
+        )

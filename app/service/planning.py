@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Wanted
+from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Span, Wanted
 from ..errors import ContextExceeded, InvalidInput
 from ..model.text import TextCodec
-from ..schemas import Position, PredictRequest, input_seeds
+from ..schemas import AnyPosition, Position, PredictRequest, input_seeds
 from ..verifiers.verifier import Verifier
 from .options import Samplings
 from .prompts import PromptEncoder
@@ -56,7 +56,7 @@ class Plan:
         self.last_layer = engine_layer(facts, -1, parameters.final_norm, "parameters.final_norm")
         self.more_layers = {layer: engine_layer(facts, layer, parameters.final_norm) for layer in parameters.layers}
         layers = {self.last_layer, *self.more_layers.values()}
-        self._positions: set[Position] = {parameters.position}
+        self._positions: set[AnyPosition] = {parameters.position}
         if parameters.return_prompt_state:
             self._positions.add("prompt")
         if verifier:
@@ -72,6 +72,8 @@ class Plan:
             raise InvalidInput(f"must be at least n, which is {parameters.n}", "parameters.best_of")
         if request.stream and parameters.best_of > parameters.n:
             raise InvalidInput("cannot be streamed, since the best is known only at the end", "parameters.best_of")
+        if request.stream and parameters.encoding == "safetensors":
+            raise InvalidInput("safetensors cannot be streamed; use base64", "parameters.encoding")
         self._encoder = PromptEncoder(codec, parameters, facts.context)
         self._samplings = Samplings(parameters, codec)
         self._seeds = None if parameters.seed is None else input_seeds(parameters.seed, len(request.items))
@@ -104,16 +106,20 @@ class Plan:
         sampling = self._samplings.of(prompt, room)
         ranked_by_logprob = parameters.best_of > parameters.n and not self.verifier
         scored_from = len(prompt) if parameters.logprobs or parameters.details or ranked_by_logprob else None
+        known: dict[Position, int] = {"prompt": len(prompt) - 1}
+        if not sampling.max_new_tokens:
+            known["mean"] = known["prompt"]
         wanted = Wanted(
             layers=self._layers,
-            positions=frozenset([len(prompt) - 1] if "prompt" in self._positions else []),
+            positions=self._among(known),
+            span=self._span(len(prompt), sampling.max_new_tokens),
             final="final" in self._positions,
             text="text" in self._positions,
             logprobs_from=1 if self.extras.prompt_logprobs else scored_from,
             top_logprobs=self.extras.top_logprobs,
         )
         seed = self._seeds[index] if self._seeds else None
-        return PlannedInput(Prompt(tuple(prompt), sampling, wanted, seed), prompt, {"prompt": len(prompt) - 1})
+        return PlannedInput(Prompt(tuple(prompt), sampling, wanted, seed), prompt, known)
 
     def _embed(self, prompt: list[int], index: int, name: str) -> PlannedInput:
         parameters, item, tokens = self.parameters, self.request.items[index], prompt
@@ -133,13 +139,24 @@ class Plan:
             "prompt": prompt_length - 1,
             "text": self._text_position(tokens, prompt_length if answered else 1),
         }
+        start = prompt_length if answered else 0
+        if start == len(tokens):
+            known["mean"] = known["prompt"]
         wanted = Wanted(
             layers=self._layers,
-            positions=frozenset(known[position] for position in self._positions),
+            positions=self._among(known),
+            span=self._span(start, len(tokens) - start),
             logprobs_from=(prompt_length if answered else 1) if parameters.logprobs else None,
             top_logprobs=1,
         )
         return PlannedInput(Prompt(tuple(tokens), wanted=wanted), tokens[:prompt_length], known, cut)
+
+    def _among(self, known: dict[Position, int]) -> frozenset[int]:
+        return frozenset(index for position, index in known.items() if position in self._positions)
+
+    def _span(self, start: int, most_tokens: int) -> Span | None:
+        mean, every = "mean" in self._positions, self.parameters.every if "all" in self._positions else 0
+        return Span(start, mean, every) if most_tokens and (mean or every) else None
 
     def _counted(self, tokens: list[int]) -> str:
         return f"at least {len(tokens)}" if len(tokens) > 2 * self.facts.context else str(len(tokens))

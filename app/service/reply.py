@@ -8,7 +8,9 @@ from .planning import Plan
 from .results import Row, State, best_rows
 
 
-def encode_state(state: State, encoding: str) -> list[float] | str:
+def encode_state(state: State, encoding: str) -> list[Any] | str:
+    if state.ndim > 1:
+        return [encode_state(vector, encoding) for vector in state]
     return base64.b64encode(state.astype("<f4").tobytes()).decode() if encoding == "base64" else state.tolist()
 
 
@@ -16,7 +18,7 @@ def build_reply(plan: Plan, rows: list[Row], arrays: bool) -> dict[str, Any]:
     parameters = plan.parameters
 
     def encoded(states: Iterable[State | None]) -> list[Any]:
-        as_they_are = arrays and parameters.encoding == "float"
+        as_they_are = arrays and parameters.encoding != "base64"
         return [s if as_they_are else encode_state(s, parameters.encoding) for s in states if s is not None]
 
     generating = parameters.mode == "generate"
@@ -34,6 +36,8 @@ def build_reply(plan: Plan, rows: list[Row], arrays: bool) -> dict[str, Any]:
     }
     if plan.more_layers:
         reply["hidden_by_layer"] = {str(n): encoded(row.hidden_by_layer[n] for row in rows) for n in plan.more_layers}
+    if parameters.position == "all":
+        reply["positions"] = [row.positions for row in rows]
     if parameters.return_prompt_state:
         reply["prompt_hidden"] = encoded(row.prompt_hidden for row in rows[:: parameters.n])
     if parameters.return_token_ids:

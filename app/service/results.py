@@ -38,8 +38,9 @@ class Row:
     token_ids: list[int]  # generated, end token included; in embed mode, the answer's
     n_tokens: int
     finish_reason: FinishReason
-    hidden: State
+    hidden: State  # [width], or with position all [tokens, width]
     hidden_by_layer: dict[int, State] = field(default_factory=dict)
+    positions: list[int] = field(default_factory=list)  # of those tokens
     prompt_hidden: State | None = None
     logprobs: list[float] | None = None
     greedy: bool | None = None  # embed with logprobs: every scored token was the likeliest

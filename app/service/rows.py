@@ -1,5 +1,7 @@
 """From what the engine reported of a row to what the request asked for."""
 
+import numpy as np
+
 from ..engine.protocol import ByLayer, NewToken, RowEnd, TokenLogprob
 from ..model.detokenizer import Detokenizer
 from ..model.text import TextCodec
@@ -15,10 +17,22 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
     length = len(sent) + len(tokens)
 
     def states_at(position: Position) -> ByLayer:
+        if position == "mean" and position not in planned.known_positions:
+            assert end.mean
+            return end.mean
         found = length - 1 if position == "final" else end.text_position
         return end.states[planned.known_positions.get(position, found)]
 
-    states = states_at(parameters.position)
+    positions: list[int] = []
+    if parameters.position != "all":
+        states = states_at(parameters.position)
+    else:
+        if span := planned.prompt.wanted.span:
+            positions = [*range(span.start + span.every - 1, length - 1, span.every), length - 1]
+        states = {
+            layer: np.array([end.states[at][layer] for at in positions], np.float32).reshape(-1, plan.facts.width)
+            for layer in {plan.last_layer, *plan.more_layers.values()}
+        }
     row = Row(
         text=end.text,
         prompt_ids=planned.prompt_ids,
@@ -27,6 +41,7 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
         finish_reason="length" if planned.cut else "eos_token",
         hidden=states[plan.last_layer],
         hidden_by_layer={asked: states[layer] for asked, layer in plan.more_layers.items()},
+        positions=positions,
     )
     if parameters.mode == "generate":
         assert end.reason != "pruned"

@@ -12,7 +12,7 @@ from ..schemas import PredictRequest, parse
 from ..settings import Settings
 from ..verifiers.verifier import Verifier, Verifiers
 from .call import Call
-from .limits import check_limits
+from .limits import check_limits, check_token_states
 from .model import open_model
 from .planning import Plan
 from .results import Extras
@@ -75,12 +75,15 @@ class Service:
         if self.stats().open_requests >= self.settings.max_queue:
             raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
         plan = Plan(request, extras, self.text, self._facts, self._verifier(request.parameters.verifier))
+        check_token_states(plan.engine_request, self.settings, self._facts.width)
         return Call(plan, self._engine, self._identity, on_progress)
 
     def predict(self, body: Any) -> dict[str, Any]:
         request = parse(PredictRequest, body)
         if request.stream:
             raise InvalidInput("a handler cannot stream; run `lasttoken serve` or the container", "stream")
+        if request.parameters.encoding == "safetensors":
+            raise InvalidInput("a handler replies in JSON, so it has no safetensors; use base64", "parameters.encoding")
         call = self.submit(request)
         try:
             return call.reply()

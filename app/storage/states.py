@@ -1,13 +1,14 @@
 """The state store: a folder of answers, their labels and their states.
 
 `rows.jsonl` holds a line per sample, and `layer_<n>.f32` and `prompt.f32` a little-endian float32 row per sample.
+`tokens_<n>.f32`, where tokens are kept, holds a row per token. In 16 bits, layers and tokens end in `.f16`.
 The files only grow. `manifest.json` says how much of each is valid, so what a killed writer left behind is never read.
 Where the answers were sampled, `greedy/` is a store of its own, with the greedy answer to each of the same questions.
 """
 
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations, islice
 from pathlib import Path
@@ -22,13 +23,23 @@ from ..fingerprints import same_model
 from ..schemas import Position, describe
 from .files import MANIFEST, read_manifest
 
-FORMAT, VERSION = "lasttoken state store", 1
+FORMAT, VERSION = "lasttoken state store", 2
 ROWS, PROMPT, GREEDY = "rows.jsonl", "prompt.f32", "greedy"
 FLOAT = np.dtype("<f4")
+StoreDtype = Literal["float32", "float16"]
 
 
-def layer_file(layer: int | str) -> str:
-    return f"layer_{layer}.f32"
+def layer_file(layer: int | str, dtype: StoreDtype = "float32", *, tokens: bool = False) -> str:
+    return f"{'tokens' if tokens else 'layer'}_{layer}.f{dtype[-2:]}"
+
+
+def file_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype("<f2") if name.endswith(".f16") else FLOAT
+
+
+def kept_tokens(length: int, every: int) -> list[int]:
+    """Which of an answer's tokens a store keeps, counted from 1."""
+    return [*range(every, length, every), length] if length else []
 
 
 class Sample(BaseModel):
@@ -62,6 +73,11 @@ class Origin(BaseModel):
     final_norm: bool
     layer: int = Field(description="The model's last.")
 
+    @classmethod
+    def of(cls, reply: Mapping[str, Any]) -> Self:
+        """Of all tokens, the one that stands for the row is the final one."""
+        return cls.model_validate({**reply, "position": "final"} if reply.get("position") == "all" else reply)
+
     def differs_from(self, other: "Origin") -> str | None:
         """Why states of the two cannot be mixed. A model's name says nothing."""
         if not same_model(self.fingerprint, other.fingerprint):
@@ -84,6 +100,8 @@ class Manifest(BaseModel):
     rows: int = Field(0, ge=0)
     width: int = Field(0, ge=0)
     layers: list[int] = []
+    store_dtype: StoreDtype = "float32"
+    every: int = Field(0, ge=0, description="Each sample's k-th, 2k-th, ... and last token are kept. 0 keeps none.")
     origin: Origin | None = None
     settings: dict[str, Any] = {}
     cursor: dict[str, Any] = Field({}, description="Where its writer would go on.")
@@ -149,10 +167,30 @@ class StateStore:
 
     def layer(self, layer: int) -> NDArray[np.float32]:
         """Numbered as transformers' `hidden_states`, negatives allowed."""
+        return self._mapped(self.file(layer))
+
+    @cached_property
+    def token_offsets(self) -> NDArray[np.int64]:
+        """Sample i's tokens are `tokens(layer)[token_offsets[i] : token_offsets[i + 1]]`."""
+        if not (every := self.manifest.every):
+            raise InvalidInput(f"{self.path} has no states of tokens: collect it with position all")
+        return np.cumsum([0, *(-(-sample.n_tokens // every) for sample in self.samples)])
+
+    def tokens(self, layer: int = -1) -> NDArray[np.float32]:
+        """The kept tokens of all samples, end to end."""
+        return self._mapped(self.file(layer, tokens=True), int(self.token_offsets[-1]))
+
+    def file(self, layer: int, *, tokens: bool = False) -> str:
         number = layer + self.origin.layer + 1 if layer < 0 else layer
         if number not in self.layers:
             raise InvalidInput(f"{self.path} has no layer {layer}; it holds {self.layers}")
-        return self._mapped(layer_file(number))
+        return layer_file(number, self.manifest.store_dtype, tokens=tokens)
+
+    @property
+    def state_files(self) -> list[str]:
+        """Those of the manifest's files that can be this store's."""
+        own = (self.file(layer, tokens=tokens) for layer in self.layers for tokens in (False, True))
+        return [name for name in (PROMPT, *own) if name in self.manifest.files]
 
     def verify(self, name: str) -> None:
         """Checks one file against the manifest's checksum."""
@@ -163,9 +201,10 @@ class StateStore:
         if crc32 != extent.crc32:
             raise InvalidInput(f"{self.path / name} is damaged: its checksum differs from the manifest's")
 
-    def _mapped(self, name: str) -> NDArray[np.float32]:
-        shape = (len(self), self.manifest.width)
-        return np.memmap(self._whole(name, shape[0] * shape[1] * FLOAT.itemsize), FLOAT, "r", shape=shape)
+    def _mapped(self, name: str, rows: int | None = None) -> NDArray[np.float32]:
+        shape, dtype = (len(self) if rows is None else rows, self.manifest.width), file_dtype(name)
+        path = self._whole(name, shape[0] * shape[1] * dtype.itemsize)
+        return np.memmap(path, dtype, "r", shape=shape) if shape[0] else np.empty(shape, dtype)
 
     def _whole(self, name: str, size: int) -> Path:
         path = self.path / name

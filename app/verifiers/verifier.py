@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from ..errors import InvalidInput, NotFound, one_line
 from ..schemas import Position
-from ..storage.states import StateStore, layer_file
+from ..storage.states import StateStore
 from .file import FORMAT, pack, unpack
 from .guarantee import Guarantee
 from .heads import Familiarity, Floats, Head, sigmoid
@@ -91,7 +91,7 @@ class Verifier:
     def _own(self, states: ArrayLike | StateStore) -> Floats:
         """A store's array knows its file, so `store.hidden` stands for its store and is not taken for this layer."""
         file = Path(getattr(states, "filename", None) or "")
-        if isinstance(states, np.memmap) and file.match(layer_file("*")) and file.name != layer_file(self.layer):
+        if isinstance(states, np.memmap) and file.match("layer_*.f??") and file.stem != f"layer_{self.layer}":
             store = StateStore(file.parent)
             if (states.shape, states.strides) != (store.hidden.shape, store.hidden.strides):
                 raise InvalidInput(f"These rows are of {file.name}, and the verifier reads store.layer({self.layer})")

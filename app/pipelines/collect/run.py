@@ -5,15 +5,19 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from ...errors import Conflict, InvalidInput
+from ...client.parts import join
+from ...errors import Conflict, InvalidInput, TooLarge
 from ...storage.state_writer import StoreWriter
-from ...storage.states import PROMPT, Manifest, Origin, StateStore, holds_rows
+from ...storage.states import GREEDY, PROMPT, Manifest, Origin, StateStore, holds_rows
+from ...storage.vectors import as_matrix
 from ..context import Context, Result
 from .batches import in_batches, request, sample_count, samples_of
 from .examples import Example, read_examples
 from .settings import CollectSettings
+from .size import Size
 
 COMMIT_SECONDS = 1.0
 _FREE_TO_CHANGE = {"input_file", "output", "overwrite", "concurrency"}
@@ -26,8 +30,14 @@ def run(settings: CollectSettings, context: Context) -> Result:
         with_prompt_state |= example.question is not None
         generates |= example.kind == "generate"
     # Before an old store is cleared, this shows that the model loads and has the layers.
-    origin = Origin.model_validate(context.predict({"inputs": [[0]], "parameters": settings.parameters("embed")}))
+    probe = context.predict(
+        {"inputs": [[0]], "parameters": settings.parameters("embed") | {"return_prompt_state": True}}
+    )
+    origin = Origin.of(probe)
     resume = context.resume and _can_continue(settings, origin, with_prompt_state)
+    layers = {layer % (origin.layer + 1) for layer in (*settings.layers, -1)}
+    size = Size.of(settings, context, len(layers), as_matrix(probe["prompt_hidden"]).shape[1])
+    size.state(settings, context, _bytes(settings.output))
 
     with ExitStack() as writers:
         main = _Store(settings, resume, writers)
@@ -88,7 +98,11 @@ class _Store:
 
     def __init__(self, settings: CollectSettings, resume: bool, writers: ExitStack) -> None:
         self.settings = settings
-        self.writer = writers.enter_context(StoreWriter(settings.output, _fixed(settings), resume=resume))
+        every = settings.every if settings.position == "all" else 0
+        writer = StoreWriter(
+            settings.output, _fixed(settings), resume=resume, store_dtype=settings.store_dtype, every=every
+        )
+        self.writer = writers.enter_context(writer)
         self.cursor = _Cursor(settings, self.writer.manifest)
 
     def add(self, batch: list[Example], reply: dict[str, Any] | None) -> None:
@@ -120,6 +134,8 @@ def _ask(batch: list[Example], settings: CollectSettings, context: Context, with
     try:
         return context.predict(request(batch, settings, with_prompt_state))
     except InvalidInput as error:
+        if isinstance(error, TooLarge) and (middle := len(batch) // 2):
+            return join([_ask(half, settings, context, with_prompt_state) for half in (batch[:middle], batch[middle:])])
         if len(batch) > 1:
             for example in batch:  # to find the row at fault
                 _ask([example], settings, context, with_prompt_state)
@@ -140,6 +156,11 @@ def _can_continue(settings: CollectSettings, origin: Origin, with_prompt_state: 
     if obstacle and not settings.overwrite:
         raise Conflict(f"{settings.output} cannot be resumed: {obstacle}. Set overwrite to start again")
     return not obstacle
+
+
+def _bytes(store: Path) -> int:
+    folders = filter(holds_rows, (store, store / GREEDY))
+    return sum(extent.bytes for folder in folders for extent in Manifest.read(folder).files.values())
 
 
 def _summary(store: StateStore) -> dict[str, Any]:

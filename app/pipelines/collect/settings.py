@@ -1,11 +1,11 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ...errors import InvalidInput, TooLarge
-from ...schemas import FilledText, Integer, Parameters, Position, Seed
-from ...storage.states import GREEDY, ROWS
+from ...schemas import AnyPosition, FilledText, Integer, Parameters, Seed
+from ...storage.states import GREEDY, ROWS, StoreDtype
 from ...verifiers.recipe import Mode, Recipe
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath
@@ -20,11 +20,19 @@ class CollectSettings(Recipe, JobSettings):
     seed: Seed = Field(0, description="With the row's and the sample's number, it fixes each sample.")
     concurrency: Integer = Field(8, ge=1, le=256, description="Requests in flight, of about 32 samples each.")
     layers: list[Integer] = Field([], description="Layers to keep beside the last; a verifier picks the best.")
-    position: Position = Parameters.model_fields["position"]  # type: ignore[assignment]
+    position: AnyPosition = Parameters.model_fields["position"]  # type: ignore[assignment]
+    every: Integer = Parameters.model_fields["every"]  # type: ignore[assignment]
+    store_dtype: StoreDtype = Field("float32", description="float16 halves the store.")
     final_norm: bool = Parameters.model_fields["final_norm"]  # type: ignore[assignment]
 
+    @model_validator(mode="after")
+    def _every_is_of_all(self) -> Self:
+        if self.every > 1 and self.position != "all":
+            raise ValueError("every needs position all")
+        return self
+
     def parameters(self, mode: Mode) -> dict[str, Any]:
-        states = self.model_dump(include={"layers", "position", "final_norm"})
+        states = self.model_dump(include={"layers", "position", "every", "final_norm"})
         return {**super().parameters(mode), **states, "logprobs": True, "encoding": "base64"}
 
     def greedily(self) -> Self:

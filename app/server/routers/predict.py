@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from ...errors import InvalidInput
 from ...schemas import PredictReply, PredictRequest
 from ...service.results import Delta
+from ...storage import tensor_reply
 from ..gateway import Exchange, json_route
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ def predict(body: PredictRequest, service: "Service") -> Exchange:
     """Answers with their last-token states and cap flags or, in embed mode, the states of given texts."""
     if body.stream and body.parameters.mode == "embed":
         raise InvalidInput("embed mode generates nothing to stream", "stream")
+    if body.parameters.encoding == "safetensors":
+        return Exchange(
+            body, lambda call: Response(tensor_reply.pack(_reply(call)), media_type=tensor_reply.MEDIA_TYPE)
+        )
     return Exchange(body, _reply, partial(_TokenStream, len(body.items) * body.parameters.n))
 
 

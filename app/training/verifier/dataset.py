@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InvalidInput
-from ...storage.states import PROMPT, Sample, StateStore, common_layers, layer_file
+from ...storage.states import PROMPT, Sample, StateStore, common_layers
 from ...verifiers.recipe import Recipe, Subject
 from .questions import QuestionSplits, find_questions
 from .splits import merged_groups, split_by_group
@@ -100,7 +100,7 @@ def _mapped(store: StateStore, source: Source) -> NDArray[np.float32]:
 
 
 def _check(store: StateStore, source: Source) -> None:
-    name = PROMPT if source == "prompt" else layer_file(source)
+    name = PROMPT if source == "prompt" else store.file(source)
     if len(bad := np.flatnonzero(~np.isfinite(_mapped(store, source)).all(axis=1))):
         raise InvalidInput(
             f"{store.path / name} has non-finite states in {len(bad)} rows, first in row {bad[0]} "
