@@ -21,10 +21,11 @@ def find(name: str, file: str, revision: str | None) -> Path | None:
 
 class Adapter:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name = name
         if not (path := find(name, CONFIG, revision)):
             raise ValueError(f"the adapter {name} has no {CONFIG}")
         self._folder = path.parent
+        self.revision = revision = None if Path(name).is_dir() else self._folder.name  # the commit
         self.config = json.loads(path.read_bytes())
         if (kind := self.config.get("peft_type")) != "LORA":
             raise ValueError(f"the adapter {name} is of the type {kind}, and only LORA is merged")

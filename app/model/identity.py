@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from ..errors import LoadFailed
 from .spec import describe_config
 
 _SAMPLED_VALUES = 256
@@ -28,7 +29,10 @@ def fingerprint(samples: Iterable[bytes], config: Any, vocabulary: dict[str, int
 
 
 def weight_samples(folder: Path) -> list[bytes]:
-    return [row.flatten()[:_SAMPLED_VALUES].float().numpy().tobytes() for row in _middle_rows(folder)]
+    samples = [row.flatten()[:_SAMPLED_VALUES].float().numpy().tobytes() for row in _middle_rows(folder)]
+    if not samples:
+        raise LoadFailed(f"Cannot identify the model: {folder} has no model*.safetensors or pytorch_model*.bin")
+    return samples
 
 
 def _middle_rows(folder: Path) -> Iterator[torch.Tensor]:

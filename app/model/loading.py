@@ -45,9 +45,11 @@ class Checkpoint:
             self.adapter = Adapter(source.adapter) if source.adapter else None
             if find(source.name, ADAPTER_CONFIG, source.revision):
                 self._source = source = self._take_adapter(source)
+            self.folder = Path(cached_file(source.name, "config.json", revision=source.revision)).parent
+            # Every other file comes from that commit, though the branch may move meanwhile.
+            self._source = source = replace(source, revision=self.revision)
             self._where = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
             self.config = AutoConfig.from_pretrained(source.name, **self._where)
-            self.folder = Path(cached_file(source.name, "config.json", revision=source.revision)).parent
         except Exception as error:
             raise self._failure(error) from error
 

@@ -69,9 +69,7 @@ class RecurrentSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    layers: tuple[
-        AttentionSpec | RecurrentSpec, ...
-    ] = ()  # each operation that mixes tokens, in the order of a forward
+    layers: tuple[AttentionSpec | RecurrentSpec, ...] = ()  # each operation that mixes tokens, in a forward's order
     rope_switch: int | None = None  # past so many tokens, every position is rotated differently
     obstacle: str | None = None  # why the forward cannot be taken apart into such layers
 
@@ -119,7 +117,11 @@ def rope_switch(config: Any) -> int | None:
 def reduced(model: Any) -> Iterator[None]:
     """Meanwhile every boundary of the model lies within `REDUCED_TOKENS`, where a short text crosses it."""
     configs = {id(config): config for module in model.modules() if (config := vars(module).get("config"))}.values()
-    holders = [*map(vars, model.modules()), *map(vars, configs), *(rope for c in configs for rope in _ropes(c))]
+    holders: list[Any] = [
+        *map(vars, model.modules()),
+        *map(vars, configs),
+        *(rope for c in configs for rope in _ropes(c)),
+    ]
     with ExitStack() as restore:
         for holder in holders:
             for name in _BOUNDARIES:

@@ -134,10 +134,11 @@ def test_after_preemption(case):
     capacity, before = service.stats().kv_capacity_tokens, service.stats().preemptions
     if name in STOCK:
         pytest.skip("the answers would cross the length where the rotation changes")
-    # Each row is admitted with room for one more block, and needs two or more.
-    rows = min(capacity // 48, 12)
-    length = capacity // rows // 16 * 16 - 18
-    reply = ask(service, [[10 + row, *range(30, 29 + length)] for row in range(rows)], max_new_tokens=24)
+    # Each row is admitted with room for one more block, and needs three.
+    rows = min(capacity // 64, 8)
+    length = min(capacity // rows // 16 * 16 - 18, 200)
+    inputs = [[10 + row, *range(30, 29 + length)] for row in range(rows)]
+    reply = ask(service, inputs, max_new_tokens=40, ignore_eos=True)
     assert service.stats().preemptions > before
     assert_exact_states(reply, stock)
     assert_greedy(reply, stock)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from lasttoken.errors import LoadFailed
 from lasttoken.model.hardware import fastest_cpu_dtype
+from lasttoken.model.loading import Checkpoint, ModelSource
 from tests.support.models import save_tiny
 from tests.support.services import ask, assert_exact_states, service_on
 from tests.support.stock import Stock
@@ -88,3 +89,17 @@ def test_the_fingerprint_follows_the_weights_and_not_the_name_sharding_or_precis
     AutoModelForCausalLM.from_pretrained(folder).save_pretrained(copy, max_shard_size="200KB")
     tuned = save_tiny(tmp_path / "tuned", "qwen3", edit=lambda model: model.model.layers[2].mlp.up_proj.weight.mul_(2))
     assert fingerprint(folder) == fingerprint(copy, dtype="float16") != fingerprint(tuned)
+
+
+def test_every_file_comes_from_one_commit_though_the_branch_moves(folder, tmp_path, monkeypatch):
+    repository, old, new = tmp_path / "hub" / "models--some--model", "a" * 40, "b" * 40
+    shutil.copytree(folder, repository / "snapshots" / old)
+    save_tiny(repository / "snapshots" / new, "qwen3", edit=lambda model: model.model.norm.weight.zero_())
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(old)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    checkpoint = Checkpoint(ModelSource("some/model", dtype="float32", device="cpu"))
+    (repository / "refs" / "main").write_text(new)
+    assert checkpoint.load().model.norm.weight.all()
+    assert checkpoint.tokenizer_source == ("some/model", old)

@@ -72,7 +72,8 @@ class Parity:
         return error
 
     def _run(self, loop: Loop) -> dict[tuple[int, int], RowEnd]:
-        requests, ends = {}, {}
+        requests: dict[Request, int] = {}
+        ends: dict[tuple[int, int], RowEnd] = {}
         while loop.groups or len(requests) < len(_SHAPES):
             for index, (prompt, fed, n, arrival) in enumerate(_SHAPES):
                 if arrival == loop.stats.steps:

@@ -72,7 +72,7 @@ class BlockPool:
             self._empty.append(block)
 
     def touch(self, block: int | None) -> None:
-        if block in self._idle:
+        if block is not None and block in self._idle:
             self._idle.move_to_end(block)
 
     def copy(self, source: int | None, target: int) -> None:

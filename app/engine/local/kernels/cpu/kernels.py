@@ -36,10 +36,10 @@ class CpuKernels(TorchKernels):
         return torch.from_numpy(aligned(slots, *spec.shape))
 
     @staticmethod
-    def convolve(states: Tensor, *arguments: Any) -> Tensor:  # type: ignore[override]
+    def convolve(states: Tensor, *arguments: Any) -> Tensor:
         return (TorchKernels if states.shape[2] % LANES else recurrent).convolve(states, *arguments)
 
     @staticmethod
-    def recur(states: Tensor, *arguments: Any) -> Tensor:  # type: ignore[override]
+    def recur(states: Tensor, *arguments: Any) -> Tensor:
         fits = states.shape[2] % LANES == 0 and states.shape[3] % PANEL == 0
         return (recurrent if fits else TorchKernels).recur(states, *arguments)

@@ -76,7 +76,8 @@ def pack_experts(module: Any) -> None:
     if not any(stack.shape[2] % LANES for stack in stacks):
         biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
         activation = module._apply_gate if module.has_gate else module.act_fn
-        module.forward = partial(_experts, len(stacks[0]), activation, *map(PackedMatrices, map(list, stacks), biases))
+        up, down = map(PackedMatrices, map(list, stacks), biases)
+        module.forward = partial(_experts, len(stacks[0]), activation, up, down)
         for name in names:
             setattr(module, name, nn.Parameter(stacks[0].new_empty(0)))
 

@@ -38,8 +38,8 @@ class _Recurrence(NamedTuple):
     value: Any  # [tokens, heads, value width]
     decay: Any  # [tokens, heads]
     beta: Any
-    corrects: bool  # the delta rule
     out: Any
+    corrects: bool  # the delta rule
 
 
 def convolve(
@@ -62,8 +62,8 @@ def recur(
     beta: Tensor | None,
 ) -> Tensor:
     out = value.new_empty(value.shape)
-    arrays = map(elements, (query, key, value, log_decay.exp(), log_decay if beta is None else beta))
-    work = _Recurrence(states.numpy(), *arrays, beta is not None, elements(out))  # type: ignore[call-arg]
+    tensors = query, key, value, log_decay.exp(), log_decay if beta is None else beta, out
+    work = _Recurrence._make([states.numpy(), *map(elements, tensors), beta is not None])
     launch(_recur, team_size(), _Chunks(batch.first_rows, batch.counts, batch.state_slots), work)
     return out
 
