@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
@@ -78,8 +77,10 @@ def _start() -> None:
     from ray._private.node import Node
 
     # With the dashboard and usage statistics off, this process would still ask three clouds' metadata addresses
-    # where it runs, and do nothing else. A TPU would be looked up there too.
-    with patch.object(Node, "start_api_server"):
+    # where it runs, and do nothing else. A TPU would be looked up there too. Ray has no option to leave it out,
+    # so pyproject.toml bounds Ray's version, and a test looks for the process.
+    start_api_server, Node.start_api_server = Node.start_api_server, lambda *_, **__: None
+    try:
         _init(
             "local",
             include_dashboard=False,
@@ -87,6 +88,8 @@ def _start() -> None:
             _node_ip_address="127.0.0.1",
             _system_config=dict(_LOCAL_CONFIG),
         )
+    finally:
+        Node.start_api_server = start_api_server
 
 
 def _init(address: str, **options: Any) -> None:

@@ -84,6 +84,15 @@ def test_replies_equal_one_process_and_both_replicas_batch(cluster, single):
         assert_same(reply, expected)
 
 
+def test_our_cluster_has_no_api_server_to_ask_cloud_metadata_addresses(servers):
+    commands = []
+    for process in psutil.Process(servers[0].process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            commands += process.cmdline()
+    assert any(word.endswith("gcs_server") for word in commands)
+    assert not any(word.endswith("dashboard.py") for word in commands)
+
+
 def test_other_routes_and_refusals_equal_one_process(cluster, single):
     for method, path, options in [
         ("GET", "/tokenizer_info", {}),
