@@ -47,6 +47,9 @@ class Metrics:
         self.open_requests = Gauge(
             "lasttoken_open_requests", "Requests that count against max_queue.", registry=registry
         )
+        self.open_body_bytes = Gauge(
+            "lasttoken_open_body_bytes", "Bytes that count against max_open_body_bytes.", registry=registry
+        )
         ProcessCollector(registry=registry)
         registry.register(self)
 

@@ -10,8 +10,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDPOINT_MOUNT = Path("/repository")
 
 
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+
+
 def _default_model() -> str:
-    return str(ENDPOINT_MOUNT) if (ENDPOINT_MOUNT / "config.json").is_file() else DEFAULT_MODEL
+    return str(ENDPOINT_MOUNT) if holds_model(ENDPOINT_MOUNT) else DEFAULT_MODEL
 
 
 class Settings(BaseSettings):
@@ -59,6 +63,12 @@ class Settings(BaseSettings):
     gpus_per_replica: int | None = Field(None, ge=0, description="Default: the most that leaves room for all.")
 
     max_body_bytes: int = Field(64 * 2**20, ge=1, description="Largest request body.")
+    max_open_body_bytes: int = Field(
+        192 * 2**20, ge=1, description="All bodies together, from their first byte until their request is computed."
+    )
+    body_timeout_seconds: float = Field(
+        30, gt=0, allow_inf_nan=False, description="How long a body or an upload may stall."
+    )
     max_nesting: int = Field(32, ge=1, description="Deepest JSON nesting.")
     max_inputs: int = Field(8192, ge=1, description="Inputs per request.")
     max_n: int = Field(256, ge=1, description="Answers per input.")

@@ -6,7 +6,7 @@ requests to every machine, when the job table can be written from only one.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,15 @@ from starlette.types import Message, Receive, Scope, Send
 from ..errors import Unavailable
 from ..server import failures
 from ..server.gateway import Gateway, Translate
-from ..server.json_body import read_body
 from ..server.json_reply import event_chunks
 from .deployment import CHECK_SECONDS, Deployment, losing_replicas
 
-_COUNTED_HERE = ("lasttoken_requests", "lasttoken_request_seconds", "lasttoken_open_requests")
+_COUNTED_HERE = (
+    "lasttoken_requests",
+    "lasttoken_request_seconds",
+    "lasttoken_open_requests",
+    "lasttoken_open_body_bytes",
+)
 
 
 class Front(Gateway):
@@ -47,14 +51,15 @@ class Front(Gateway):
 
     async def answer(self, request: Request, model: type[BaseModel], translate: Translate) -> Response:
         self.require_service()
-        self._check_room()
-        return _Relayed(partial(self._relay, bytes(await read_body(request, self.settings))))
+        with ExitStack() as held:
+            body = await self._admit(request, held)
+            whole = bytes(body)
+            body.clear()
+            return _Relayed(partial(self._relay, whole), held.pop_all())
 
     async def _relay(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        self._check_room()
         reply = _Reply(self.require_service().answer(scope["path"], body), scope["path"], send)
         passing, leaving = asyncio.create_task(reply.pass_on()), asyncio.ensure_future(receive())
-        self._open_requests += 1
         try:
             while not (passing.done() or leaving.done()):
                 if not reply.has_begun:
@@ -64,19 +69,20 @@ class Front(Gateway):
                 raise ClientDisconnect
             passing.result()
         finally:
-            self._open_requests -= 1
             leaving.cancel()
             if passing.cancel():
                 reply.cancel()
 
 
 class _Relayed(Response):
-    def __init__(self, relay: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+    def __init__(self, relay: Callable[[Scope, Receive, Send], Awaitable[None]], held: ExitStack) -> None:
         super().__init__()
         self._relay = relay
+        self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._relay(scope, receive, send)
+        with self._held:
+            await self._relay(scope, receive, send)
 
 
 class _Reply:

@@ -15,6 +15,8 @@ from starlette.responses import FileResponse, StreamingResponse
 from ..errors import Conflict, InvalidInput, NotFound, Overloaded, TooLarge
 from ..jobs.confinement import ConfinedPaths
 from ..storage.files import atomic_write, explaining_disk_errors, find_files, free_bytes, nearest_existing
+from . import bodies
+from .gateway import gateway_of
 
 # A stored page or log must never run as this origin's own.
 INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
@@ -77,7 +79,7 @@ def _check_upload(name: str, path: Path, request: Request, overwrite: bool) -> N
 
 def _receive(request: Request, path: Path) -> tuple[int, str]:
     """Runs in a thread, and asks the event loop for each piece."""
-    digest, pieces = hashlib.sha256(), request.stream()
+    digest, pieces = hashlib.sha256(), bodies.pieces(request, gateway_of(request).settings)
     with atomic_write(path) as file:
         while piece := from_thread.run(pieces.__anext__):  # an empty piece ends the stream
             file.write(piece)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,7 +18,8 @@ from ..schemas import PredictRequest, parse
 from ..service.results import Delta, Extras
 from ..settings import Settings
 from . import failures
-from .json_body import read_body, work_on
+from .bodies import Bodies
+from .json_body import work_on
 from .json_reply import event_chunks, in_threads, json_response
 from .openapi import request_body
 
@@ -76,9 +77,11 @@ class Gateway:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
+        self.bodies = Bodies(settings)
         self._service: Service | None = None
         self._open_requests = 0
         self.metrics.open_requests.set_function(lambda: self._open_requests)
+        self.metrics.open_body_bytes.set_function(lambda: self.bodies.open_bytes)
 
     def load(self) -> "Service":
         from ..service import Service
@@ -115,24 +118,13 @@ class Gateway:
                     exchange.request, exchange.extras, wake if exchange.request.stream else None
                 )
 
-        self._check_room()
-        body = await read_body(request, self.settings)
-        self._check_room()
-        self._open_requests += 1
-        try:
-            submitted = await work_on(body, self.settings, submit)
-        finally:
-            self._open_requests -= 1
-            del body
-        if isinstance(submitted, Response):
-            return submitted
-        exchange, call = submitted
-        self._open_requests += 1
-
-        def release() -> None:
-            self._open_requests -= 1
-            progress.set()
-
+        with ExitStack() as held:
+            submitted = await work_on(await self._admit(request, held), self.settings, submit)
+            if isinstance(submitted, Response):
+                return submitted
+            exchange, call = submitted
+            held.callback(progress.set)
+            release = held.pop_all().close
         call.done.add_done_callback(lambda _: call_on_loop(release))
         if exchange.request.stream:
             return _EventStream(self._events(request, exchange, call, progress), call)
@@ -141,6 +133,19 @@ class Gateway:
         if not watcher.cancel():
             raise ClientDisconnect
         return await asyncio.to_thread(self._reply, exchange, call)
+
+    async def _admit(self, request: Request, held: ExitStack) -> bytearray:
+        """Reads the body. It has its bytes of the budget and a place in the queue until `held` closes."""
+        self._check_room()
+        body = await self.bodies.read(request, held)
+        self._check_room()
+        self._open_requests += 1
+
+        @held.callback
+        def leave_queue() -> None:
+            self._open_requests -= 1
+
+        return body
 
     def _check_room(self) -> None:
         """Counts requests that still wait to be parsed too, which the service has not seen."""

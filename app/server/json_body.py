@@ -1,99 +1,166 @@
-"""Reads a request's JSON within the limits, without stalling the event loop."""
+"""Parses a request's JSON within the limits, without stalling the event loop."""
 
 import asyncio
+import codecs
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from json.decoder import JSONArray, JSONObject  # type: ignore[attr-defined]
-from json.scanner import py_make_scanner  # type: ignore[attr-defined]
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 
 from ..errors import InvalidInput, TooLarge
 from ..settings import Settings
+from .bodies import LARGE_BYTES
 
 MAX_JSON_VALUES = 2**20
-_LARGE_BYTES = 2**18
-_TOKEN_IDS = re.compile(r"[\d,\s]{1,2097152}+\]", re.ASCII)
+_SPACE = re.compile(rb"[ \t\r\n]*+")
+_SCALAR = re.compile(rb"[\w.+-]{1,8192}+")
+_PLAIN_STRING = re.compile(rb'"[^"\\\x00-\x1f]{0,1024}+"')
+_TOKEN_IDS = re.compile(rb"\[[\d,\s]{1,2097152}+\]")
+# About a megabyte of a string at most, ending neither inside a character nor inside an escape or a pair of them.
+_TEXT = re.compile(rb'(?:[^"\\]{1,1024}+[\x80-\xbf]{0,3}+|\\u[dD][89abAB]\w\w\\u\w{4}|\\u\w{4}|\\.){0,1024}+')
 _Result = TypeVar("_Result")
-_Scan = Callable[[str, int], tuple[Any, int]]
 
 # Large bodies take turns: more threads would only fight over the GIL, and keep small requests waiting.
 _large_bodies = ThreadPoolExecutor(1, thread_name_prefix="large-body")
 
 
 async def read_json(request: Request, settings: Settings) -> Any:
-    return await work_on(await read_body(request, settings), settings, lambda data: data)
-
-
-async def read_body(request: Request, settings: Settings) -> bytearray:
-    limit = settings.max_body_bytes
-    refusal = TooLarge(f"body: larger than the limit of {limit} bytes (max_body_bytes)")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise refusal
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > limit:
-            raise refusal
-    return body
+    with ExitStack() as held:
+        return await work_on(await request.app.state.gateway.bodies.read(request, held), settings, lambda data: data)
 
 
 async def work_on(body: bytearray, settings: Settings, work: Callable[[Any], _Result]) -> _Result:
-    """Parses the body and hands it to `work`, both in a thread."""
-    pool = _large_bodies if len(body) > _LARGE_BYTES else None
-    return await asyncio.get_running_loop().run_in_executor(pool, lambda: work(_parse(body, settings.max_nesting)))
+    """Parses the body, which empties it, and hands the result to `work`; both in a thread."""
+
+    def run() -> _Result:
+        try:
+            return work(parse_json(body, settings.max_nesting))
+        except InvalidInput as error:
+            # Its frames hold all that was parsed, and the futures that carry it make a cycle of them.
+            error.__context__ = error.__cause__ = None
+            raise error.with_traceback(None) from None
+
+    return await asyncio.get_running_loop().run_in_executor(_large_bodies if len(body) > LARGE_BYTES else None, run)
 
 
-def _parse(body: bytearray, max_nesting: int) -> Any:
-    too_deep = TooLarge(f"body: nested deeper than the limit of {max_nesting} levels (max_nesting)")
+def parse_json(body: bytearray, max_nesting: int) -> Any:
     try:
-        data = json.loads(body, cls=_InterruptibleDecoder if len(body) > _LARGE_BYTES else None)
+        return (_parse_large if len(body) > LARGE_BYTES else _parse_small)(body, max_nesting)
     except RecursionError:
-        raise too_deep from None
+        raise TooLarge(f"nested deeper than the limit of {max_nesting} levels (max_nesting)", "body") from None
     except TooLarge:
         raise
     except ValueError as error:
-        raise InvalidInput(f"body: not valid JSON: {error}") from None
-    level = [[data]]
+        raise InvalidInput(f"not valid JSON: {error}", "body") from None
+    finally:
+        body.clear()
+
+
+def _parse_small(body: bytearray, max_nesting: int) -> Any:
+    level = [[data := json.loads(body)]]
     for _ in range(max_nesting + 1):
         children = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for values in children for child in values if type(child) in (dict, list)]
         if not level:
             return data
-    raise too_deep
+    raise RecursionError
 
 
-class _InterruptibleDecoder(json.JSONDecoder):
-    """The C parser holds the GIL for a whole body, up to seconds. This uses it only for strings and id lists."""
+def _parse_large(body: bytearray, max_nesting: int) -> Any:
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
+        body[:] = body.decode(encoding).encode()
+    return _PiecewiseParser(body).document(max_nesting)
 
-    def __init__(self) -> None:
-        super().__init__()
+
+class _PiecewiseParser:
+    """Gives what `json.loads` gives, which it calls on short pieces.
+
+    On a whole body that holds the GIL for seconds, counts nothing, and takes four bytes a character, twice, if one
+    character is an emoji.
+    """
+
+    def __init__(self, body: bytearray) -> None:
+        self._body = body
+        self._at = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
         self._values = 0
         self._shared_ids: dict[int, int] = {}
-        self._at_once = json.JSONDecoder().raw_decode
-        self.parse_array = self._array
-        self.parse_object = self._object
-        self.scan_once = py_make_scanner(self)
 
-    def _array(self, place: tuple[str, int], scan: _Scan, *rest: Any) -> tuple[Any, int]:
-        text, start = place
-        if _TOKEN_IDS.match(text, start):
-            ids, end = self._at_once(text, start - 1)
+    def document(self, levels: int) -> Any:
+        value = self._value(levels)
+        if self._peek():
+            raise self._expected("nothing more")
+        return value
+
+    def _value(self, levels: int) -> Any:
+        self._values += 1
+        if self._values + len(self._shared_ids) > MAX_JSON_VALUES:
+            raise TooLarge(f"more than the limit of {MAX_JSON_VALUES} JSON values", "body")
+        first = self._peek()
+        if first == b'"':
+            return self._string()
+        if first not in (b"[", b"{"):
+            return self._load(self._take(_SCALAR))
+        if not levels:
+            raise RecursionError
+        if first == b"{":
+            return {self._key(): self._value(levels - 1) for _ in self._members(b"}")}
+        if piece := self._take(_TOKEN_IDS):
             # Equal ids share one object: freeing millions of them would hold the GIL too.
-            return list(map(self._shared_ids.setdefault, ids, ids)), end
-        return JSONArray(place, self._counting(scan), *rest)
+            return list(map(self._shared_ids.setdefault, ids := self._load(piece), ids))
+        return [self._value(levels - 1) for _ in self._members(b"]")]
 
-    def _object(self, place: tuple[str, int], strict: bool, scan: _Scan, *rest: Any) -> tuple[Any, int]:
-        return JSONObject(place, strict, self._counting(scan), *rest)
+    def _members(self, closing: bytes) -> Iterator[None]:
+        self._at += 1
+        if self._peek() != closing:
+            yield
+            while self._peek() == b",":
+                self._at += 1
+                yield
+        self._pass(closing)
 
-    def _counting(self, scan: _Scan) -> _Scan:
-        def counted(text: str, start: int) -> tuple[Any, int]:
-            self._values += 1
-            if self._values > MAX_JSON_VALUES:
-                raise TooLarge(f"body: more than the limit of {MAX_JSON_VALUES} JSON values")
-            return scan(text, start)
+    def _key(self) -> str:
+        key = self._string()
+        self._pass(b":")
+        return key
 
-        return counted
+    def _string(self) -> str:
+        if self._peek() and (piece := self._take(_PLAIN_STRING)):
+            return piece[1:-1].decode(errors="surrogatepass")
+        self._pass(b'"')
+        parts = []
+        while not self._body.startswith(b'"', self._at):
+            if not (piece := self._take(_TEXT)):
+                raise self._expected("the string's end")
+            parts.append(self._load(b'"%b"' % piece))
+        self._at += 1
+        return "".join(parts)
+
+    def _peek(self) -> bytearray:
+        if not (first := self._body[self._at : self._at + 1]).isspace():
+            return first
+        self._take(_SPACE)
+        return self._body[self._at : self._at + 1]
+
+    def _pass(self, mark: bytes) -> None:
+        if self._peek() != mark:
+            raise self._expected(repr(mark.decode()))
+        self._at += 1
+
+    def _take(self, pattern: re.Pattern[bytes]) -> bytes:
+        if not (found := pattern.match(self._body, self._at)):
+            return b""
+        self._at = found.end()
+        return found[0]
+
+    def _load(self, piece: bytes) -> Any:
+        try:
+            return json.loads(piece.decode(errors="surrogatepass"))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{error.msg.removesuffix(' at')} near byte {self._at - len(piece) + error.pos}") from None
+
+    def _expected(self, what: str) -> ValueError:
+        return ValueError(f"Expecting {what} at byte {self._at}")

@@ -1,0 +1,73 @@
+"""Bodies on their way in: a deadline for each, and one memory budget for all."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from http import HTTPStatus
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from ..errors import Overloaded, TooLarge
+from ..settings import Settings
+
+LARGE_BYTES = 2**18
+SLOWEST_BYTES_PER_SECOND = 2**14
+_KEPT_FOR_SMALL = 8  # an eighth of the budget, so that stalled uploads cannot shut ordinary requests out
+
+
+async def pieces(request: Request, settings: Settings) -> AsyncIterator[bytes]:
+    """`request.stream()` with a deadline. Waiting uses up patience and bytes earn it back, so a trickle ends too."""
+    patience = most = settings.body_timeout_seconds
+    stream = request.stream()
+    while True:
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(patience):
+                piece = await anext(stream)
+        except TimeoutError:
+            message = (
+                f"body: stalled, or slower than {SLOWEST_BYTES_PER_SECOND} bytes a second, "
+                f"for the limit of {most:g} seconds (body_timeout_seconds)"
+            )
+            raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, message, {"Connection": "close"}) from None
+        patience = min(most, patience - (time.monotonic() - started) + len(piece) / SLOWEST_BYTES_PER_SECOND)
+        yield piece
+        if not piece:  # the stream's last
+            return
+
+
+class Bodies:
+    """Used on the event loop only. Bytes count as they come, so a length that is only declared takes no room."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        kept = settings.max_open_body_bytes // _KEPT_FOR_SMALL
+        self._room_for_large = max(settings.max_open_body_bytes - kept, settings.max_body_bytes)
+        self._room = self._room_for_large + kept
+        self.open_bytes = 0
+
+    async def read(self, request: Request, held: ExitStack) -> bytearray:
+        """The body counts until `held` closes, since what is made of it takes memory in proportion."""
+        declared, body, counted = int(request.headers.get("content-length", 0)), bytearray(), 0
+
+        @held.callback
+        def release() -> None:
+            self.open_bytes -= counted
+            body.clear()  # a traceback could keep it until the next full collection
+
+        self._check(declared, declared)
+        async for piece in pieces(request, self._settings):
+            self._check(max(declared, counted + len(piece)), len(piece))
+            body += piece
+            counted += len(piece)
+            self.open_bytes += len(piece)
+        return body
+
+    def _check(self, size: int, more: int) -> None:
+        if size > (limit := self._settings.max_body_bytes):
+            raise TooLarge(f"larger than the limit of {limit} bytes (max_body_bytes)", "body")
+        if more and self.open_bytes + more > (self._room_for_large if size > LARGE_BYTES else self._room):
+            limit = self._settings.max_open_body_bytes
+            raise Overloaded(f"Open requests' bodies have filled their limit of {limit} bytes (max_open_body_bytes)")
