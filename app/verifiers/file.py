@@ -33,7 +33,7 @@ def pack(values: Mapping[str, Any]) -> bytes:
     """Each value is a part, or JSON."""
     kinds = {kind: name for name, kind in KINDS.items()}
     about: dict[str, Any] = {"parts": {}}
-    tensors = {}
+    tensors: dict[str, Floats] = {}
     for name, value in values.items():
         if type(value) not in kinds:
             about[name] = value

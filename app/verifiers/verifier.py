@@ -66,6 +66,7 @@ class Verifier:
         return {
             **{name: getattr(self, name) for name in _DESCRIBED},
             "recipe": self.recipe and self.recipe.model_dump(mode="json"),
+            "samples": self.policy and self.policy.n,
             "accuracies": self.guarantee.offers() if self.guarantee else [],
         }
 
@@ -81,8 +82,8 @@ class Verifier:
             values = unpack(path)
             if unknown := values.keys() - {field.name for field in fields(cls)}:
                 raise InvalidInput(f"{path} has {min(unknown)}, which is new to this lasttoken: upgrade it")
-            models = {name: kind.model_validate(values[name]) for name, kind in _MODELS.items() if name in values}
-            return cls(**values | models)
+            values |= {name: kind.model_validate(values[name]) for name, kind in _MODELS.items() if name in values}
+            return cls(**values)
         except InvalidInput:
             raise
         except (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:

@@ -30,7 +30,7 @@ def find_questions(
     """None without a recipe, since a server could not ask as they were asked."""
     if recipe is None:
         return []
-    greedy_stores = [greedy for store in stores if (greedy := store.greedy)]
+    greedy_stores = [inner for store in stores if (inner := store.greedy)]
     common_layers([*stores, *greedy_stores])
     greedy_answers = (sample for store in greedy_stores for sample in store)
     greedy = {(each.group, each.question): (row, each) for row, each in enumerate(greedy_answers, len(samples))}

@@ -49,9 +49,8 @@ def episodes_of(questions: Sequence[Question], data: LabelledStates, verifier: V
     flags = verifier.unfamiliar(states)
     assert flags is not None and data.recipe
     readings = zip(verifier.score(states).tolist(), flags.tolist(), strict=True)
-    promises = np.zeros(len(questions))
-    if verifier.promise:
-        promises = verifier.promise.logits(prompt_states(questions, data))
+    head = verifier.promise
+    promises = head.logits(prompt_states(questions, data)) if head else np.zeros(len(questions))
     episodes = []
     for answers, promise in zip(drawn, promises.tolist(), strict=True):
         candidates = [
