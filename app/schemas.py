@@ -30,6 +30,7 @@ AnyPosition = Literal[Position, "all"]
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
 _Model = TypeVar("_Model", bound=BaseModel)
 _SHOWN_ERRORS = 5
+_AROUND_A_SCHEMA = ("schema", "name", "description", "strict")
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
@@ -50,7 +51,7 @@ def _encodable(text: str) -> str:
 def _plain_json(value: Any) -> Any:
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         raise ValueError("Input should be JSON, with no NaN, infinity or lone surrogate") from None
     return value
 
@@ -156,7 +157,7 @@ class Message(Strict):
         "refusal": [""],
         "prefix": [False],
         "type": ["text", "message"],
-        **{name: [[]] for name in ("annotations", "images", "thinking_blocks", "reasoning_details")},
+        **{name: [[]] for name in ("annotations", "images", "thinking_blocks", "reasoning_details", "reasoning_items")},
     }
     ignored: ClassVar[set[str]] = {"parsed", "provider_specific_fields", "cache_control", "id"}
 
@@ -178,10 +179,13 @@ class Message(Strict):
     def _a_string_is_one_part(cls, value: Any) -> Any:
         return [{"text": value}] if isinstance(value, str) else value
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, reasoning_names: Sequence[str] = ()) -> dict[str, Any]:
+        """Its reasoning also goes under each of these names."""
         message = self.model_dump(
             exclude={"content"} if self.tool_calls else {"content", "tool_calls"}, exclude_none=True
         )
+        if self.reasoning_content is not None:
+            message |= dict.fromkeys(reasoning_names, self.reasoning_content)
         return message | {"content": "\n".join(part.text for part in self.content)}
 
 
@@ -211,7 +215,7 @@ def _declared_options() -> dict[str, Any]:
 def _response_format(given: dict[str, Any]) -> dict[str, Any]:
     """Any client's way to ask for JSON, in OpenAI's."""
     given = {name: value for name, value in given.items() if value is not None}
-    kind = given.pop("type", None)
+    kind = given.pop("type", None if given else "text")
     if kind not in ("text", "json_object", "json_schema", "json"):
         raise ValueError(f'type should be "text", "json_object" or "json_schema", got {kind!a:.60}')
     if kind == "text" and not given:
@@ -222,7 +226,10 @@ def _response_format(given: dict[str, Any]) -> dict[str, Any]:
         return {"type": "json_object"}
     schema = next(iter(given.values()), None)
     if "json_schema" in given or (kind == "json_schema" and isinstance(schema, dict) and "schema" in schema):
-        schema = schema.get("schema") if isinstance(schema, dict) else None
+        wrapper = schema if isinstance(schema, dict) else {}
+        if unknown := [name for name, value in wrapper.items() if value is not None and name not in _AROUND_A_SCHEMA]:
+            raise ValueError(f"json_schema takes {', '.join(_AROUND_A_SCHEMA)}, and not {unknown[0]!a:.60}")
+        schema = wrapper.get("schema")
     if not isinstance(schema := from_json(schema) if isinstance(schema, str) else schema, dict):
         raise ValueError("json_schema.schema should be a JSON schema, as an object")
     return {"type": "json_schema", "json_schema": {"schema": schema}}
@@ -263,7 +270,7 @@ class Function(Strict):
     name: FilledText
     description: Text | None = None
     parameters: JsonObject | None = None
-    strict: bool | None = Field(None, description="Not enforced: the reply warns of that.")
+    strict: bool | None = Field(None, description="Enforced only in a call that tool_choice demands.")
 
 
 class Tool(Strict):
@@ -280,6 +287,11 @@ class TemplateOptions(Strict):
     continue_final_message: bool = Field(False, description="The answer goes on from the last message's text.")
     add_generation_prompt: bool | None = Field(None, description="Open the model's turn. Default: to answer in it.")
     tools: list[Tool] = Field([], fail_fast=True, description="For a model that declares how it calls them.")
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _null_leaves_a_variable_unset(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in variables.items() if value is not None}
 
     @field_validator("add_generation_prompt")
     @classmethod

@@ -1,47 +1,16 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self
 
 from ..errors import InvalidInput
-from ..schemas import AnyPosition, PredictRequest, parse
+from ..schemas import PredictRequest, parse
 from .connection import Body, Connection, to_json
 from .parts import Parts, join
 from .results import Result, read_result
 
-Conversation = Sequence[Mapping[str, str]]
+Conversation = Sequence[Mapping[str, Any]]
 Inputs = str | Conversation | Sequence[str | Conversation | Sequence[int]]
-
-
-class _Options(TypedDict, total=False):
-    chat: bool
-    enable_thinking: bool
-    position: AnyPosition
-    every: int
-    encoding: Literal["base64", "safetensors"]
-    layers: Sequence[int]
-    final_norm: bool
-    logprobs: bool
-    return_token_ids: bool
-    return_prompt_state: bool
-    verifier: str
-
-
-class GenerateOptions(_Options, total=False):
-    max_new_tokens: int
-    n: int
-    temperature: float
-    top_p: float
-    top_k: int
-    repetition_penalty: float
-    seed: int | Sequence[int]
-    stop: str | Sequence[str]
-    truncate: int
-
-
-class EmbedOptions(_Options, total=False):
-    max_length: int
-    answers: str | Sequence[str | Sequence[int]]
 
 
 class Client:
@@ -66,11 +35,11 @@ class Client:
         self._rows_per_part = rows_per_part
         self._progress = progress
 
-    def generate(self, inputs: Inputs, **options: Unpack[GenerateOptions]) -> Result:
-        """Answers, each with its state and its cap flag."""
+    def generate(self, inputs: Inputs, **options: Any) -> Result:
+        """Answers, each with its state and its cap flag. The options are the `parameters` of `/predict`."""
         return read_result(self.predict({"inputs": inputs, "parameters": {"encoding": "base64", **options}}))
 
-    def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Result:
+    def embed(self, inputs: Inputs, **options: Any) -> Result:
         """The state of each given text."""
         parameters = {"encoding": "base64", **options, "mode": "embed"}
         return read_result(self.predict({"inputs": inputs, "parameters": parameters}))
@@ -80,7 +49,7 @@ class Client:
         whole = json.loads(to_json({"priority": self._priority, **body}))  # arrays and tuples become lists
         request = parse(PredictRequest, whole)  # a bad item is refused before any part has been computed
         if request.stream:
-            raise InvalidInput("stream: the client returns whole replies")
+            raise InvalidInput("the client returns whole replies", "stream")
         if len(request.items) == 1:
             return self.post("/predict", whole)
         parts = Parts(whole, request, self._rows_per_part, lambda part: self.post("/predict", part))

@@ -92,4 +92,6 @@ def _read(response: httpx.Response) -> Any:
     # An Endpoint's own server words its errors as `detail`.
     message = (reply.get("error") or reply.get("detail")) if isinstance(reply, dict) else None
     failure = _FAILURES.get(response.status_code, errors.LasttokenError)
+    if isinstance(message, str) and (field := reply.get("field")):
+        raise failure(message.removeprefix(f"{field}: "), field)
     raise failure(message or f"{response.url} answered {response.status_code}: {response.text[:200]!r}")

@@ -22,7 +22,7 @@ class Parts:
         for name, values in self._per_input.items():
             if len(values) != count:
                 raise InvalidInput(f"parameters.{name} has {len(values)} entries for {count} inputs")
-        size = max(1, rows_per_part // parameters.n)
+        size = max(1, rows_per_part // parameters.drawn)
         self._spans = [range(count)[start : start + size] for start in range(0, count, size)]
         self._body = body
         self._send = send
@@ -50,7 +50,8 @@ class Parts:
                 middle = len(span) // 2
                 return join([self._reply(span[:middle]), self._reply(span[middle:])])
             if span.start:
-                raise type(error)(f"{error} (in the part that starts at input {span.start})") from None
+                cause = f"{error.args[0]} (in the part that starts at input {span.start})"
+                raise type(error)(cause, error.field) from None
             raise
 
 

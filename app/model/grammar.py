@@ -7,6 +7,8 @@ from typing import Any
 from ..errors import InvalidInput, TooLarge, one_line
 
 MAX_SCHEMA_CHARACTERS = 2**18
+MAX_PROPERTIES = 5000  # the time to compile them grows with their square
+MAX_REFERENCE_DEPTH = 1024  # llguidance follows references by recursion, and at about twice this the process dies
 _FIELD = "parameters.response_format"
 # One line, as json.dumps writes it. Given free white space, a small model can spend its whole answer on that.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -32,6 +34,7 @@ class Grammar:
         self.schema = json.dumps({**schema, "x-guidance": _LAYOUT}, ensure_ascii=False)
         if len(self.schema) > MAX_SCHEMA_CHARACTERS:
             raise TooLarge(f"the schema is longer than the limit of {MAX_SCHEMA_CHARACTERS} characters", _FIELD)
+        _check_shape(schema)
         self.reasoning_end = reasoning_end
         self.lark = f"{_start_rule(vocabulary, reasoning_end)}\nanswer: %json {self.schema}"
         self._fresh = LLMatcher(vocabulary, self.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -58,6 +61,29 @@ class Follower:
             cause = self._matcher.get_error().strip().splitlines()[0]
             raise InvalidInput(f"the schema cannot be followed: {cause:.300}", _FIELD)
         return mask
+
+
+def _check_shape(schema: Mapping[str, Any]) -> None:
+    """A chain of references meets each target once, so it is no deeper than the sum of their depths."""
+    properties, depths = 0, dict[tuple[int, str], int]()
+    waiting: list[tuple[Any, int, int]] = [(schema, 0, 0)]
+    while waiting:
+        node, depth, scope = waiting.pop()
+        if isinstance(node, Mapping):
+            if any(isinstance(node.get(name), str) for name in ("$id", "id")):  # references below it have a new base
+                scope = id(node)
+            if isinstance(target := node.get("$ref"), str):
+                depths[scope, target] = max(depth, depths.get((scope, target), 0))
+            if isinstance(named := node.get("properties"), Mapping):
+                properties += len(named)
+            waiting += [(child, depth + 1, scope) for child in node.values()]
+        elif isinstance(node, list | tuple):
+            waiting += [(child, depth, scope) for child in node]
+    if properties > MAX_PROPERTIES:
+        raise TooLarge(f"the schema has {properties} properties, over the limit of {MAX_PROPERTIES}", _FIELD)
+    if (total := sum(depths.values())) > MAX_REFERENCE_DEPTH:
+        cause = f"the schema's {len(depths)} references could nest {total} levels deep"
+        raise TooLarge(f"{cause}, over the limit of {MAX_REFERENCE_DEPTH}", _FIELD)
 
 
 def _start_rule(vocabulary: Any, reasoning_end: str | None) -> str:

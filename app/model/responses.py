@@ -14,7 +14,9 @@ class ResponseLayout:
     def __init__(self, tokenizer: Any) -> None:
         self.fields: dict[str, Any] = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
         self.calls_tools = "tool_calls" in self.fields
-        reasoning = [self.fields[name] for name in REASONING_FIELDS if name in self.fields]
+        declared = [name for name in REASONING_FIELDS if name in self.fields]
+        self.reasoning_names = ["reasoning", *declared]  # what a chat template may call it, beside reasoning_content
+        reasoning = [self.fields[name] for name in declared]
         self.declares_reasoning = bool(reasoning)
         pairs = [(field.get("open"), field.get("close")) for field in reasoning]
         self.markers = USUAL_MARKERS | {a.strip(): b for a, b in pairs if isinstance(a, str) and isinstance(b, str)}

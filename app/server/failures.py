@@ -37,6 +37,7 @@ _OPENAI_CODES: dict[type, str] = {
 class Error(BaseModel):
     error: str
     error_type: str
+    field: str | None = None  # the part of the request that it is about
 
 
 class OpenAIErrorDetail(BaseModel):
@@ -60,12 +61,14 @@ def render(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
         error = refusal(error.errors())
     status, kind, message = _classify(error)
     message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
+    field = error.field if isinstance(error, errors.LasttokenError) else None
+    field = field and field.encode(errors="backslashreplace").decode()
     if not speaks_openai(path):
-        return status, Error(error=message, error_type=kind).model_dump()
+        return status, Error(error=message, error_type=kind, field=field).model_dump(exclude_none=True)
     detail = OpenAIErrorDetail(
         message=message,
         type=_OPENAI_TYPES.get(status, "invalid_request_error"),
-        param=getattr(error, "field", None),
+        param=field,
         code=_OPENAI_CODES.get(type(error), kind),
     )
     return 400 if status == 422 else status, OpenAIError(error=detail).model_dump()

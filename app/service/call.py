@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..engine.protocol import Engine, Event, Failure, NewToken, RowEnd
 from ..errors import LasttokenError
 from .planning import Plan
 from .reply import build_reply
-from .results import Delta, Row, Token
+from .results import Delta, Row
 from .rows import TokenDescriber, read_row
 
 
@@ -72,16 +73,17 @@ class Call:
         self._raise_failure()
         deltas = []
         for index, streamed in list(self._streamed.items()):
-            ended = index in self._ends  # first: the tokens are complete once the row has ended
-            tokens = self._tokens[index][streamed:]
-            last = tokens.pop() if tokens and tokens[-1].last else None
-            deltas += [Delta(index, self._describe(new), new.text) for new in tokens]
-            self._streamed[index] += len(tokens)
-            if ended:
+            end = self._ends.get(index)  # first: the tokens are complete once the row has ended
+            if not (tokens := self._tokens[index][streamed:]) and not end:
+                continue
+            described = self._describer(index).describe(tokens, end)
+            last = described.pop() if end and tokens and tokens[-1].last else None
+            deltas += [Delta(index, token, new.text) for token, new in zip(described, tokens, strict=False)]
+            self._streamed[index] += len(described)
+            if end:
                 row = self._row(index)
                 shown = sum(len(new.text) for new in self._tokens[index][: self._streamed.pop(index)])
-                token = self._describe(last) if last else None
-                deltas.append(Delta(index, token, row.text[shown:], row))
+                deltas.append(Delta(index, last, row.text[shown:], row))
         return deltas
 
     def _hear(self, events: Sequence[Event]) -> None:
@@ -100,15 +102,15 @@ class Call:
         if self._on_progress:
             self._on_progress()
 
-    def _describe(self, new: NewToken) -> Token:
-        if new.row not in self._describers:
-            self._describers[new.row] = TokenDescriber(self._plan, new.row)
-        return self._describers[new.row].describe(new)
+    def _describer(self, index: int) -> TokenDescriber:
+        if index not in self._describers:
+            self._describers[index] = TokenDescriber(self._plan, index)
+        return self._describers[index]
 
     def _merit(self, index: int) -> float:
         """The verifier's score, which a cut-off row lacks, or with no verifier the mean logprob."""
         if self._plan.verifier:
-            return -1 if (score := self._row(index).score) is None else score
+            return -inf if (score := self._row(index).score) is None else score
         return fmean([new.logprob.logprob for new in self._tokens[index] if new.logprob] or [0])
 
     def _raise_failure(self) -> None:

@@ -10,7 +10,7 @@ from ..model.text import TextCodec
 from ..sampling import Options
 from ..schemas import Parameters
 
-_NOT_WITH_A_SCHEMA = ("ignore_eos", "continue_final_message", "tools")
+_NOT_WITH_A_SCHEMA = ("ignore_eos", "continue_final_message")
 
 
 class Samplings:

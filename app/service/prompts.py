@@ -6,6 +6,8 @@ from ..errors import InvalidInput, one_line
 from ..model.text import TextCodec
 from ..schemas import Message, Parameters, TextPart
 
+_NO_TOOLS = "not supported by this model, whose tokenizer declares no response_template with tool_calls"
+
 
 class PromptEncoder:
     """For the inputs of one request. `warnings` tells of what may not be as the caller meant it."""
@@ -98,7 +100,11 @@ class PromptEncoder:
                     "The last message is the assistant's, and the answer opens a new turn after it; "
                     "set continue_final_message to go on from its text."
                 )
-        messages = [message.for_template() for message in conversation]
+        responses = self._codec.responses
+        for index, message in enumerate(() if responses.calls_tools else conversation):
+            if message.tool_calls:  # a template that knows no tools would drop them without a word
+                raise InvalidInput(_NO_TOOLS, f"{field}[{index}].tool_calls")
+        messages = [message.for_template(responses.reasoning_names) for message in conversation]
         if parameters.mode == "generate" and not parameters.truncate:  # rendering copies the text several times
             self._codec.check_length(sum(len(message["content"]) for message in messages), self._context, field)
         try:
@@ -119,9 +125,8 @@ class PromptEncoder:
             variables["enable_thinking"] = parameters.enable_thinking
         if parameters.tools:
             if not codec.responses.calls_tools:
-                cause = "not supported by this model, whose tokenizer declares no response_template with tool_calls"
-                raise InvalidInput(cause, "parameters.tools")
-            if any(tool.function.strict for tool in parameters.tools):
+                raise InvalidInput(_NO_TOOLS, "parameters.tools")
+            if parameters.answer_schema is None and any(tool.function.strict for tool in parameters.tools):
                 self.warnings.add("A tool's strict is not enforced: check the arguments of each call.")
             variables["tools"] = [tool.model_dump(exclude_none=True) for tool in parameters.tools]
         return variables | {"continue_final_message": parameters.continue_final_message}

@@ -1,5 +1,8 @@
 """From what the engine reported of a row to what the request asked for."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 
 from ..engine.protocol import ByLayer, NewToken, RowEnd, TokenLogprob
@@ -54,7 +57,7 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
     if parameters.return_prompt_state:
         row.prompt_hidden = states_at("prompt")[plan.last_layer]
     if plan.lists_tokens:
-        row.tokens = list(map(TokenDescriber(plan, end.row).describe, tokens))
+        row.tokens = TokenDescriber(plan, end.row).describe(tokens, end)
     if plan.extras.prompt_logprobs:
         if not planned.described:
             each = zip(sent, _prompt_texts(plan, index), (None, *end.prompt_logprobs), strict=True)
@@ -66,14 +69,43 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
 
 
 class TokenDescriber:
-    """Takes one row's tokens in order, and gives each its share of the text."""
+    """Gives each token of one row its share of the text. A token is held while a stop string may yet cut into it."""
 
     def __init__(self, plan: Plan, row: int) -> None:
         self._codec = plan.codec
-        prompt = plan.inputs[row // plan.parameters.drawn].prompt.tokens
-        self._text = Detokenizer(plan.codec.decode_known, prompt) if plan.lists_tokens else None
+        prompt = plan.inputs[row // plan.parameters.drawn].prompt
+        self._text = Detokenizer(plan.codec.decode_known, prompt.tokens) if plan.lists_tokens else None
+        self._may_be_cut = plan.lists_tokens and bool(prompt.sampling.stop)
+        self._held: list[Token] = []
+        self._released = 0  # characters of the answer
+        self._characters = self._bytes = 0  # of those, what no token has claimed
 
-    def describe(self, new: NewToken) -> Token:
+    def describe(self, tokens: list[NewToken], end: RowEnd | None) -> list[Token]:
+        """Takes the row's tokens that it has not returned yet. It returns the first of them, or at the end all."""
+        fresh = tokens[len(self._held) :]
+        self._held += map(self._whole, fresh)
+        text = end.text[self._released :] if end else "".join(new.text for new in fresh)
+        self._released += len(text)
+        self._characters, self._bytes = self._characters + len(text), self._bytes + len(text.encode())
+        count = len(tokens) - (not end and bool(tokens) and tokens[-1].last)  # the last comes with the row's end
+        described = self._held[:count]
+        if self._may_be_cut and (not end or end.reason == "stop_sequence"):
+            described = list(self._inside_the_text(described, ended=bool(end)))
+        del self._held[: len(described)]
+        return described
+
+    def _inside_the_text(self, tokens: list[Token], ended: bool) -> Iterator[Token]:
+        for token in tokens:
+            text, raw = token.text[: self._characters], token.raw[: self._bytes]
+            if (text, raw) != (token.text, token.raw):
+                if not ended:
+                    return
+                top = tuple(replace(other, text=text) if other.id == token.id else other for other in token.top)
+                token = replace(token, text=text, raw=raw, top=top)
+            self._characters, self._bytes = self._characters - len(text), self._bytes - len(raw)
+            yield token
+
+    def _whole(self, new: NewToken) -> Token:
         if self._text is None:  # a plain stream shows the text that the engine released
             logprob = new.logprob.logprob if new.logprob else None
             return Token(new.id, new.text, b"", new.id in self._codec.special_tokens, logprob)

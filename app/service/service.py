@@ -57,6 +57,10 @@ class Service:
             "version": __version__,
         }
 
+    @property
+    def width(self) -> int:
+        return self._facts.width
+
     def tokenizer_info(self) -> dict[str, Any]:
         tokenizer = self.text.tokenizer
         return {

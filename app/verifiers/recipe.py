@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from ..schemas import FilledText, Integer, Number, Parameters, Strict
+from ..schemas import FilledText, Integer, JsonObject, Number, Parameters, SamplingOptions
 from .forms import Grading, after_reasoning, normal_form
 
 Mode = Literal["generate", "embed"]
@@ -13,14 +13,14 @@ Subject = Literal["generated answers", "supplied answers", "texts"]
 
 SAMPLING_TEMPERATURE = 0.8
 _NOT_FOR_PREDICT = {"prompt_template", "system_prompt", "grading", "mode"}
-_FOR_EMBED = {"chat", "enable_thinking", "stop", "max_length"}
+_FOR_EMBED = {"chat", "enable_thinking", "chat_template_kwargs", "stop", "max_length"}
 
 
 def _as_in_predict(name: str) -> Any:
     return Parameters.model_fields[name]
 
 
-class Recipe(Strict):
+class Recipe(SamplingOptions):
     """The settings of `collect` that decide an answer and its state."""
 
     prompt_template: FilledText | None = Field(
@@ -33,19 +33,11 @@ class Recipe(Strict):
     n: Integer = _as_in_predict("n")
     max_new_tokens: Integer = Field(256, ge=1, description="An answer cut off here gets no label.")
     temperature: Number | None = Field(None, ge=0, description="Default: 0.8 when n is above 1, else 0.")
-    top_p: Number | None = _as_in_predict("top_p")
-    top_k: Integer | None = _as_in_predict("top_k")
-    repetition_penalty: Number | None = _as_in_predict("repetition_penalty")
-    stop: list[FilledText] = _as_in_predict("stop")
     truncate: Integer | None = _as_in_predict("truncate")
     max_length: Integer = _as_in_predict("max_length")
     chat: bool | None = Field(None, description="Wrap a question as a user turn. Default: if there is a template.")
     enable_thinking: bool | None = _as_in_predict("enable_thinking")
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_string_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    chat_template_kwargs: JsonObject | None = Field(None, description="Variables for the chat template.")
 
     @model_validator(mode="after")
     def _prompt_can_be_built(self) -> Self:

@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 
 from lasttoken import Client, errors
-from lasttoken.client.client import EmbedOptions, GenerateOptions
-from lasttoken.schemas import Parameters
 from tests.support.models import SMOL
 from tests.support.random_verifier import write_verifier
 from tests.support.servers import serve
@@ -21,10 +19,6 @@ def strict_server(tiny_llama, tmp_path_factory):
     with serve(*flags, env={"LASTTOKEN_API_KEY": "key"}) as server:
         reply = Client(server.url, "key").predict({"inputs": "Hi", "parameters": {"mode": "embed"}})
         yield server.url, write_verifier(data / "verifiers" / "judge", reply)
-
-
-def test_the_typed_options_are_parameters():
-    assert {*GenerateOptions.__annotations__, *EmbedOptions.__annotations__} <= set(Parameters.model_fields)
 
 
 def test_generate_gives_stock_states_as_arrays(smol_server):

@@ -2,6 +2,9 @@
 
 import pytest
 
+from lasttoken import Client
+from lasttoken.errors import InvalidInput
+
 PART = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}, "novel": None}
 REPLY = {
     "role": "assistant",
@@ -54,12 +57,25 @@ def test_predict_takes_the_same_messages_and_text_generations_defaults(scripted)
         ({"stream_options": {"include_usge": False}}, "stream_options.include_usge"),
         ({"messages": [{"role": "user", "content": [PART | {"txet": ""}]}]}, "messages[0].content[0].txet"),
         ({"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}, "strct": 1}}}, "response_format"),
+        ({"messages": [REPLY | {"tool_calls": [{"function": {"name": "add"}}]}]}, "messages[0].tool_calls"),
         ({"min_tokens": 9, "max_tokens": 3}, "min_tokens"),
     ],
 )
 def test_a_mistake_is_still_an_error_that_has_its_field(scripted, changes, field):
     response = scripted.post("/v1/chat/completions", json={"messages": PLAIN} | changes)
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)
+
+
+def test_a_completion_takes_false_for_no_logprobs(scripted):
+    body = {"prompt": "Two", "logprobs": False, "response_format": {}, "max_tokens": 1}
+    assert scripted.post("/v1/completions", json=body).json()["choices"][0]["logprobs"] is None
+
+
+def test_the_field_of_an_error_reaches_the_python_client(scripted):
+    with Client(scripted.url) as client, pytest.raises(InvalidInput) as refusal:
+        client.generate("Hi", logit_bias={10**6: 1})
+    assert refusal.value.field == "parameters.logit_bias" and str(refusal.value).count("logit_bias") == 1
 
 
 @pytest.mark.parametrize(

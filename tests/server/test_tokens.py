@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from lasttoken import Settings
 from lasttoken.errors import ContextExceeded
 from lasttoken.service import Service
-from tests.server.serving import served
+from tests.server.serving import events, served
 from tests.support.models import BEGIN, END, TEMPLATE, byte_tokenizer, save_tiny
 from tests.support.services import assert_exact_states
 from tests.support.stock import Stock
@@ -79,6 +79,28 @@ def test_echo_offsets_index_the_text_even_where_the_answer_is_not_valid_utf8(htt
             logprobs["tokens"], logprobs["text_offset"], logprobs["top_logprobs"], strict=True
         ):
             assert text[offset:].startswith(token) and (top is None or token in top)
+
+
+@pytest.mark.parametrize(("stop", "kept"), [("t 🦜", '"a ca'), ("語", '"a cat 🦜'), ("at 🦜!", '"a cat 🦜語"')])
+def test_tokens_end_where_a_stop_string_ends_the_text_streamed_too(http, stop, kept):
+    spelt = {"type": "json_schema", "json_schema": {"schema": {"const": "a cat 🦜語"}}}
+    ask = {"response_format": spelt, "stop": stop, "max_tokens": 60}
+    chat = ask | {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}
+    reply = post(http, "/v1/chat/completions", **chat)
+    entries = reply["choices"][0]["logprobs"]["content"]
+    *chunks, _ = events(http.post("/v1/chat/completions", json=chat | {"stream": True}))
+    streamed = [entry for chunk in chunks for entry in chunk["choices"][0]["logprobs"]["content"]]
+    assert [(each["token"], each["bytes"]) for each in streamed] == [(each["token"], each["bytes"]) for each in entries]
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == kept
+    assert len(entries) == reply["usage"]["completion_tokens"]
+    joined = kept + "</s>" * kept.endswith('語"')
+    assert "".join(entry["token"] for entry in entries) == joined
+    assert b"".join(bytes(entry["bytes"]) for entry in entries) == joined.encode()
+
+    (choice,) = post(http, "/v1/completions", **ask, prompt="Hi", echo=True, logprobs=1)["choices"]
+    tokens, offsets, tops = (choice["logprobs"][key] for key in ("tokens", "text_offset", "top_logprobs"))
+    assert choice["text"] == f"Hi{kept}" and "".join(tokens) == f"Hi{joined}" and offsets[-1] <= len(choice["text"])
+    assert all(token in top for token, top in zip(tokens[1:], tops[1:], strict=True))
 
 
 def test_a_prompts_tokens_are_its_words(http):

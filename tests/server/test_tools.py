@@ -16,7 +16,7 @@ from tests.support.services import script
 
 TEMPLATE = (
     "{{ bos_token }}{{ greeting }}{{ reasoning_effort }}{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}"
+    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.thinking }}{{ m.content }}"
     "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}</turn>{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
@@ -126,8 +126,57 @@ def test_the_parts_are_the_same_however_the_text_arrives(prefill, text, reasonin
         assert sum(len(part.tool_calls) for part in parts) == calls
 
 
+PAINT = {
+    "name": "paint",
+    "strict": True,
+    "parameters": {
+        "properties": {"colour": {"$ref": "#/$defs/colour"}},
+        "required": ["colour"],
+        "$defs": {"colour": {"enum": ["red", "青"]}},
+    },
+}
+TOOLS = [{"type": "function", "function": function} for function in (PAINT, {"name": "rest"})]
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [("required", {"paint", "rest"}), ({"type": "function", "function": {"name": "paint"}}, {"paint"})],
+)
+def test_a_call_that_is_demanded_follows_its_tools_parameters(chat, choice, names):
+    ask = {"model": "any", "messages": QUESTION, "tools": TOOLS, "tool_choice": choice}
+    reply = chat.create(**ask, n=12, temperature=50, seed=0)
+    calls = [call.function for each in reply.choices for call in each.message.tool_calls]
+    assert len(calls) == 12 and {call.name for call in calls} == names and "warning" not in reply.to_dict()
+    allowed = {"paint": [{"colour": "red"}, {"colour": "青"}], "rest": [{}]}
+    assert all(json.loads(call.arguments) in allowed[call.name] for call in calls)
+    *_, last = chat.create(**ask, stream=True)
+    assert (last.choices[0].finish_reason, last.choices[0].delta.tool_calls[0].index) == ("tool_calls", 0)
+    (cut,) = chat.create(**ask, max_tokens=3).choices
+    assert (cut.finish_reason, cut.message.tool_calls, cut.message.content) == ("length", None, '{"n')
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
+        ({"tool_choice": "any"}, "tool_choice"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tools"),
+    ],
+)
+def test_a_call_that_cannot_be_given_is_refused_by_its_field(chat, options, field):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat.create(**{"model": "any", "messages": QUESTION, "tools": TOOLS} | options)
+    assert refusal.value.param == field
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_reasoning_in_history_reaches_the_template_under_the_name_that_it_reads(http, name):
+    assert "So.Yes" in prompt_of(http, [*QUESTION, {"role": "assistant", "content": "Yes", name: "So."}, *QUESTION])[0]
+
+
 def test_any_variable_reaches_the_template_and_one_that_it_never_reads_warns(http, chat):
-    prompt, warning = prompt_of(http, "Hi", chat_template_kwargs={"greeting": "Ahoy", "greting": 1})
+    prompt, warning = prompt_of(http, "Hi", chat_template_kwargs={"greeting": "Ahoy", "greting": 1, "tools": None})
     assert prompt.startswith("<s>Ahoy<turn>") and "greting" in warning and "greeting" not in warning
     plain, hard = (chat.create(model="any", messages=QUESTION, reasoning_effort=each) for each in (None, "high"))
     assert hard.usage.prompt_tokens == plain.usage.prompt_tokens + len("high")

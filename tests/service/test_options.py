@@ -141,7 +141,6 @@ def test_reasoning_that_the_template_opened_comes_before_the_json(tiny):
         {"type": "string", "pattern": "("},
         {"type": "integer", "minimum": 2, "maximum": 1},
         {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
-        {"description": "a" * 2**18},
         [],
     ],
     ids=lambda schema: str(schema)[:40],
@@ -150,7 +149,29 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tiny, schema):
     with pytest.raises(InvalidInput) as refusal:
         ask(tiny, "Hi", **under(schema))
     assert refusal.value.field == "parameters.response_format" and len(str(refusal.value)) < 400
-    assert isinstance(refusal.value, TooLarge) == ("description" in schema)
+
+
+def linked(count, link):
+    definitions = {str(at): link({"$ref": f"#/$defs/{at + 1}"}) for at in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": definitions | {str(count): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("link", "most"),
+    [(lambda to: to, 512), (lambda to: {"items": to}, 341), (lambda to: {"anyOf": [to, {"type": "null"}]}, 341)],
+)
+def test_a_chain_of_references_is_refused_before_it_overflows_the_stack(tiny, link, most):
+    assert ask(tiny, "Hi", max_new_tokens=2, **under(linked(most, link)))["n_tokens"] == [2]
+    with pytest.raises(TooLarge, match="limit of 1024"):
+        ask(tiny, "Hi", **under(linked(most + 1, link)))
+
+
+def test_a_schemas_size_is_limited_and_a_reference_counts_once(tiny):
+    for schema in ({"description": "a" * 2**18}, {"properties": {str(at): {} for at in range(5001)}}):
+        with pytest.raises(TooLarge, match="limit of"):
+            ask(tiny, "Hi", **under(schema))
+    many = {"prefixItems": [{"$ref": "#/$defs/pet"}] * 2000, "$defs": PERSON["$defs"]}
+    assert ask(tiny, "Hi", max_new_tokens=1, **under(many))["n_tokens"] == [1]
 
 
 def test_a_grammar_that_fails_midway_fails_only_its_request(tiny, monkeypatch):

@@ -9,6 +9,7 @@ from lasttoken.pipelines.collect import run
 from lasttoken.pipelines.context import Watcher
 from lasttoken.pipelines.kinds import collect
 from lasttoken.storage.states import StateStore
+from lasttoken.verifiers.recipe import Recipe
 from tests.support.models import SMOL, save_tiny
 from tests.support.stock import TOLERANCE, Stock, difference
 
@@ -96,6 +97,14 @@ def test_the_template_position_and_norm_reach_the_model(job, tiny):
     states = stock.states(prompt + stock.tokenizer.encode("So.", add_special_tokens=False))
     assert difference(store.layer(1)[0], states[1][-1]) < TOLERANCE
     assert (store.origin.position, store.origin.final_norm, store.samples[0].question) == ("text", False, "Why?")
+
+
+def test_any_sampling_option_reaches_the_model_and_the_recipe(job):
+    spelt = {"type": "json_schema", "json_schema": {"schema": {"enum": [1, 22]}}}
+    options = {"response_format": spelt, "logit_bias": {"1": -5}, "min_p": 0.01, "temperature": 2}
+    store = job(rows=QUESTIONS[:4], **options)
+    assert {sample.text for sample in store} == {"1", "22"}
+    assert Recipe.among(store.manifest.settings).logit_bias == {1: -5}
 
 
 def test_a_resume_changes_nothing(job, monkeypatch):

@@ -15,6 +15,7 @@ from ...foreign import as_inputs
 from ...gateway import Exchange, gateway_of, json_route
 from .choices import ChatCompletion, Json, TextCompletion
 from .requests import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
+from .tools import tool_parameters
 
 if TYPE_CHECKING:
     from ....model.text import TextCodec
@@ -37,14 +38,13 @@ def completions(body: CompletionRequest, service: "Service") -> Exchange:
 @json_route(router, "/chat/completions", ChatRequest, Json)
 def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
     """Answers a conversation. Reasoning goes to reasoning_content and reasoning."""
-    _refuse_tool_messages(body, service.text)
     request = _generation(
         body,
         body.messages,
         max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.logprobs,
-        tools=body.offered_tools,
         chat_template_kwargs=_effort(body.reasoning_effort, service.text) | body.chat_template_kwargs,
+        **tool_parameters(body, service.text),
     )
     completion: Callable[[Call], ChatCompletion] = partial(ChatCompletion, body, service)
     extras = Extras(top_logprobs=body.top_logprobs)
@@ -55,8 +55,8 @@ def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
 def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
     """The raw last-token state of each text, never normalised. A text longer than the context is refused."""
     inputs = as_inputs(body.input)
-    if body.dimensions and body.dimensions != (width := service.info()["width"]):
-        raise InvalidInput(f"not supported; leave it out, or set it to {width}", "dimensions")
+    if body.dimensions and body.dimensions != service.width:
+        raise InvalidInput(f"not supported; leave it out, or set it to {service.width}", "dimensions")
     if (body.model or "").startswith("text-embedding-") and not isinstance(inputs[0], str):
         cause = f"token ids for {body.model:.60} are OpenAI's, not this model's; send text"
         raise InvalidInput(f"{cause} (in LangChain, check_embedding_ctx_length=False)", "input")
@@ -100,16 +100,8 @@ def model(id: str, request: Request) -> Json:
 
 
 def _served_model(request: Request) -> Json:
-    name = gateway_of(request).require_service().info()["model"]
+    name = gateway_of(request).require_service().settings.model
     return {"id": name, "object": "model", "created": _STARTED, "owned_by": "lasttoken"}
-
-
-def _refuse_tool_messages(body: ChatRequest, codec: "TextCodec") -> None:
-    """A template that knows no tools would drop them without a word."""
-    for index, message in enumerate(() if codec.responses.calls_tools else body.messages):
-        if message.role == "tool" or message.tool_calls:
-            field = f"messages[{index}].{'tool_calls' if message.tool_calls else 'role'}"
-            raise InvalidInput("tools are not supported by this model", field)
 
 
 def _effort(effort: str | None, codec: "TextCodec") -> Json:

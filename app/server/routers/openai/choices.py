@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....service.results import Delta, Row, Token, best_rows
 from ...foreign import as_inputs
-from .messages import DeclaredReader, MarkedReader, reader_for
+from .messages import Reader, reader_for
 from .requests import ChatRequest, CompletionRequest, GenerationRequest
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class ChatCompletion(_Completion):
     def __init__(self, body: ChatRequest, service: "Service", call: "Call") -> None:
         super().__init__(body, service, call)
         self._body = body
-        self._readers: dict[int, MarkedReader | DeclaredReader] = {}
+        self._readers: dict[int, Reader] = {}
 
     def _content(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
         message: Json = {}

@@ -4,7 +4,7 @@ import json
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ....model.responses import PROMPT_END_TOKENS, REASONING_FIELDS
 from ....schemas import FinishReason
@@ -24,7 +24,13 @@ class Parts:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
-def reader_for(body: ChatRequest, codec: "TextCodec", prompt: list[int]) -> "MarkedReader | DeclaredReader":
+class Reader(Protocol):
+    def feed(self, text: str, ended: FinishReason | None) -> Parts: ...
+
+
+def reader_for(body: ChatRequest, codec: "TextCodec", prompt: list[int]) -> Reader:
+    if body.demanded_tools:
+        return DemandedCallReader(MarkedReader(body, codec, prompt))
     # Under a schema the model cannot write the markup that its declaration expects.
     declared = (body.offered_tools or codec.responses.declares_reasoning) and body.answer_schema is None
     return DeclaredReader(body, codec, prompt) if declared else MarkedReader(body, codec, prompt)
@@ -42,6 +48,24 @@ class MarkedReader:
 
     def feed(self, text: str, ended: FinishReason | None) -> Parts:
         return Parts(*self._splitter.feed(text, last=ended is not None))
+
+
+class DemandedCallReader:
+    """All that follows the reasoning is one call, in JSON. If it is not finished, it is content."""
+
+    def __init__(self, marked: MarkedReader) -> None:
+        self._marked = marked
+        self._call = ""
+
+    def feed(self, text: str, ended: FinishReason | None) -> Parts:
+        parts = self._marked.feed(text, ended)
+        self._call += parts.content
+        if not ended:
+            return Parts(parts.reasoning)
+        try:
+            return Parts(parts.reasoning, tool_calls=[_as_openai(json.loads(self._call))])
+        except ValueError:
+            return Parts(parts.reasoning, self._call)
 
 
 class DeclaredReader:

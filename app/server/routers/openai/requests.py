@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import ConfigDict, Discriminator, Field, Tag, ValidationInfo, field_validator
 
 from ....schemas import (
     FilledText,
@@ -77,12 +77,19 @@ class GenerationRequest(_Request, SamplingOptions):
 
 class CompletionRequest(GenerationRequest):
     model_config = _example(prompt="The capital of France is", max_tokens=8, return_hidden=True)
-    neutral_values: ClassVar[Neutral] = GenerationRequest.neutral_values | {"suffix": [""]}
+    neutral_values: ClassVar[Neutral] = GenerationRequest.neutral_values | {
+        "suffix": [""],
+        "chat_template_kwargs": [{}],
+    }
 
     prompt: Texts
     max_tokens: TokenCount = 16
     echo: bool = Field(False, description="The text, and the logprobs, start with the prompt.")
     logprobs: Alternatives | None = Field(None, description="Score each token, with so many alternatives.")
+
+    @classmethod
+    def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in data.items() if not (name == "logprobs" and value is False)}
 
 
 class ChatMessage(Message):
@@ -92,6 +99,27 @@ class ChatMessage(Message):
     @classmethod
     def _templates_know_no_developer(cls, role: str) -> str:
         return "system" if role == "developer" else role
+
+
+class FunctionName(Strict):
+    name: FilledText
+
+
+class NamedTool(Strict):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("<word>")] | Annotated[NamedTool, Tag("<named>")],
+    Discriminator(lambda choice: "<named>" if isinstance(choice, dict | NamedTool) else "<word>"),
+]
+
+
+def _demanded(choice: str | NamedTool, tools: list[Tool]) -> list[Tool]:
+    if isinstance(choice, NamedTool):
+        return [tool for tool in tools if tool.function.name == choice.function.name]
+    return tools if choice == "required" else []
 
 
 class ChatRequest(GenerationRequest, TemplateOptions):
@@ -118,13 +146,25 @@ class ChatRequest(GenerationRequest, TemplateOptions):
     max_tokens: TokenCount | None = Field(None, description="The older name of max_completion_tokens.")
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["auto", "none"] = Field("auto", description="A call cannot be forced.")
+    tool_choice: ToolChoice = Field("auto", description="required, or a named function, gives exactly one call.")
     parallel_tool_calls: bool = Field(True, description="false reports only the first call.")
     reasoning_effort: FilledText | None = Field(None, description="For a chat template that reads it; or none.")
 
     @property
     def offered_tools(self) -> list[Tool]:
-        return self.tools if self.tool_choice == "auto" else []
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def demanded_tools(self) -> list[Tool]:
+        """The answer must be a call of one of these, if there are any."""
+        return _demanded(self.tool_choice, self.tools)
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _choice_is_among_the_tools(cls, choice: str | NamedTool, info: ValidationInfo) -> str | NamedTool:
+        if choice not in ("auto", "none") and "tools" in info.data and not _demanded(choice, info.data["tools"]):
+            raise ValueError("needs tools" if choice == "required" else "names a function that is not among the tools")
+        return choice
 
     @field_validator("top_logprobs")
     @classmethod
