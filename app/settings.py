@@ -34,6 +34,7 @@ class Settings(BaseSettings):
     cpu_offload: bool = Field(False, description="Keep on the CPU the layers that do not fit on the GPUs.")
     runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")
     kernels: Literal["auto", "cpu", "triton", "torch"] = Field("auto", description="Override the choice of kernels.")
+    cuda_graphs: bool = Field(True, description="On one GPU, replay decoding steps as CUDA graphs.")
     compiled: bool = Field(True, description="Off, auto kernels are torch's, so that the first start builds nothing.")
     threads: int | None = Field(
         None,

@@ -1,11 +1,14 @@
 import os
 
 import pytest
+import torch
 
 from tests.support.servers import serve
 
 for name in [name for name in os.environ if name.startswith("LASTTOKEN_") and not name.startswith("LASTTOKEN_TEST")]:
     del os.environ[name]
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which transformers may do
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,7 @@ _CONSTANTS = (
 class AttentionSpec:
     device: torch.device
     dtype: torch.dtype
+    query_heads: int
     heads: int  # of keys and values
     key_width: int
     value_width: int

@@ -25,6 +25,7 @@ _UNSTATED_CONTEXT = 2**16  # for models with no positions of their own
 class EngineOptions:
     runner: str = "auto"
     kernels: str = "auto"
+    cuda_graphs: bool = True
     kv_cache_mb: int | None = None
     max_batch_tokens: int | None = None
     max_batch_rows: int = 128
@@ -48,8 +49,9 @@ def build_engine(load_model: Callable[[], Any], options: EngineOptions, codec: T
 
 @torch.inference_mode()
 def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCodec | None = None) -> LocalEngine:
-    choice = choose_runner(load_model, options.runner, options.kernels)
-    forward, rows = choice.forward, options.max_batch_rows
+    rows = options.max_batch_rows
+    choice = choose_runner(load_model, options.runner, options.kernels, rows if options.cuda_graphs else 0)
+    forward = choice.forward
     stated = (getattr(forward.config, name, None) or 0 for name in _CONTEXT_FIELDS)
     context = next((length for length in stated if length > 0), _UNSTATED_CONTEXT)
     max_tokens = options.max_batch_tokens or (512 if forward.devices == ["cpu"] else 4096)

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _FIRST_WAIT, _LONGEST_WAIT = 4, 4096
 # On a CPU torch raises a plain RuntimeError, and so do some CUDA libraries.
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED|bad_alloc", re.I)
+_DEVICE_LOST = re.compile(r"CUDA error|Triton Error \[CUDA\]")
 
 
 class LocalEngine:
@@ -110,7 +111,7 @@ class LocalEngine:
                 self._wait = min(_LONGEST_WAIT, 4 * self._wait) if self._regrown else self._wait
                 scheduler.max_tokens, self._good_steps, self._regrown = half, 0, False
                 return
-        elif isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error):
+        elif isinstance(error, torch.AcceleratorError) or _DEVICE_LOST.search(str(error)):
             raise error  # every later call on that device would fail too
         logger.error("A step failed", exc_info=error)
         for request in fault.requests:

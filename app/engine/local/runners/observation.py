@@ -85,7 +85,8 @@ class _Observer:
         same = (layer for layer, pair in self._stored.items() if pair[0].is_set_to(key) and pair[1].is_set_to(value))
         options |= {"shares": next(same, None), **(mask.reach if mask else {})}
         self._stored[len(self.layers)] = key, value
-        self.layers.append(AttentionSpec(key.device, key.dtype, key.shape[1], key.shape[2], value.shape[2], **options))
+        sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
+        self.layers.append(AttentionSpec(key.device, key.dtype, *sizes, **options))
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     def carry(self, operation: Operation, shape: tuple[int, ...], inputs: Tensor, *arguments: Any) -> Tensor:

@@ -12,7 +12,7 @@ from ..kernels.batch import PackedBatch, copy_rows
 from ..sequence import Sequence
 from ..step import Step
 from .base import StepOutput, Unsupported
-from .forward import Forward
+from .forward import Forward, Pass
 from .mixing import Operation, divert, mixed_by
 
 _NAME = "lasttoken"
@@ -38,24 +38,27 @@ class PackedRunner:
             self._attention.append((self._stores[index if layer.shares is None else layer.shares], layer))
 
     def run(self, step: Step) -> StepOutput:
+        self.copy(step)
+        batch = PackedBatch.of(step)
+        # On the CPU, indices serve for a tensor on any device.
+        result = self.compute(batch, step.layers, torch.from_numpy(batch.logit_rows))
+        rows = torch.from_numpy(batch.state_rows)
+        return StepOutput({layer: state[0, rows] for layer, state in result.states.items()}, result.logits)
+
+    def copy(self, step: Step) -> None:
         copy_rows([blocks for store in self._stores.values() for blocks in store.by_block], step.block_copies)
         copy_rows(self._states, step.slot_copies)
-        batch = self._batch = PackedBatch.of(step)
+
+    def compute(self, batch: PackedBatch, layers: list[int], logits_at: Tensor | None) -> Pass:
+        self._batch = batch
         self._next_attention, self._next_states = iter(self._attention), iter(self._states)
         on_device = batch.on(self._forward.device)
         inputs = {"position_ids": on_device.positions[None]} if self._attention else {}
         with mixed_by(self):
-            result = self._forward(
-                step.layers,
-                torch.from_numpy(batch.logit_rows),  # on the CPU, it can index a tensor on any device
-                input_ids=on_device.tokens[None],
-                use_cache=False,
-                **inputs,
-            )
+            result = self._forward(layers, logits_at, input_ids=on_device.tokens[None], use_cache=False, **inputs)
         if next(self._next_attention, None) or next(self._next_states, None) is not None:
             raise Unsupported("the model's layers differ from one step to the next")
-        rows = torch.from_numpy(batch.state_rows)
-        return StepOutput({layer: state[0, rows] for layer, state in result.states.items()}, result.logits)
+        return result
 
     def retain(self, running: Container[Sequence]) -> None:
         """The scheduler knows whose each block is."""

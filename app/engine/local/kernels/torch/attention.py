@@ -32,13 +32,16 @@ class TorchStore:
             tensor.view(blocks, -1) for tensor in ([self.keys] if spec.latent else [self.keys, self.values])
         ]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, spec: AttentionSpec) -> Tensor:
-        device = query.device
+    def write(self, key: Tensor, value: Tensor, batch: PackedBatch, spec: AttentionSpec) -> None:
         if spec.shares is None:
-            slots = batch.on(device).slots
+            slots = batch.on(key.device).slots
             self.keys[slots] = key
             if not spec.latent:
                 self.values[slots] = value.to(spec.dtype)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, spec: AttentionSpec) -> Tensor:
+        self.write(key, value, batch, spec)
+        device = query.device
         output = query.new_empty(*query.shape[:2], spec.value_width)
         for group in batch.once((device, spec.window, spec.chunk), lambda: _groups(batch, spec)):
             queries, keys = query[group.rows].transpose(1, 2), self.keys[group.slots].transpose(1, 2)
