@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from lasttoken.storage.state_writer import StoreWriter
+from lasttoken.storage.state_writer import States, StoreWriter
 from lasttoken.storage.states import Origin, Sample
 from lasttoken.verifiers.verifier import WEIGHTS, Head, Verifier, Verifiers
 
@@ -47,8 +47,7 @@ def write_store(path: Path, states: int, layers: int) -> None:
     ]
     by_layer = {number: layer() for number in range(DEPTH - layers + 1, DEPTH)}
     with StoreWriter(path, {}) as writer:
-        reply = {**_ORIGIN.model_dump(), "hidden": layer(), "hidden_by_layer": by_layer, "prompt_hidden": layer()}
-        writer.append(samples, reply)
+        writer.append(samples, States(_ORIGIN, by_layer | {DEPTH: layer()}, layer()))
         writer.commit(complete=True)
 
 

@@ -27,7 +27,7 @@ class Bar(Watcher):
             self._display.console.print(values["size"], markup=False)
         if "total" in values.get("losses", {}):
             self._display.update(self._task, losses=f"loss {values['losses']['total']:.4g}")
-        for alert in values.get("alerts", []):
+        for alert in [*values.get("alerts", []), *(f"Warning: {each}" for each in values.get("warnings", []))]:
             if alert not in self._alerts:
                 self._alerts.add(alert)
                 self._display.console.print(alert, markup=False)

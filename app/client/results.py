@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..schemas import AnyPosition, FinishReason
-from ..storage.vectors import as_matrix
 from .connection import Body
+from .vectors import as_matrix
 
 States = NDArray[np.float32]
 

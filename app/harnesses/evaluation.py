@@ -101,7 +101,7 @@ def _write_store(
                 record |= {"rows": list(flags[record["doc_id"]]), "hit_cap": list(flags[record["doc_id"]].values())}
             for start in range(0, len(graded), _ROWS_PER_WRITE):
                 part = graded[start : start + _ROWS_PER_WRITE]
-                store.append([each.sample(metric) for each in part], spool.reply([each.answer.slot for each in part]))
+                store.append([each.sample(metric) for each in part], spool.states([each.answer.slot for each in part]))
         store.commit(complete=True)
     return labelled_by
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..client import decode_states
 from ..errors import Conflict
+from ..storage.state_writer import States
 from ..storage.states import FLOAT, Origin
 
 
@@ -46,11 +47,12 @@ class Spool:
         self._rows += len(states)
         return range(self._rows - len(states), self._rows)
 
-    def reply(self, slots: Sequence[int]) -> dict[str, Any]:
-        """Those rows, in the shape that the store's writer takes."""
+    def states(self, slots: Sequence[int]) -> States:
         assert self.origin
         self._file.flush()
         states = np.memmap(self._file, FLOAT, "r", shape=(self._rows, *self._shape))[list(slots)]
-        hidden, prompt_hidden, *others = states.swapaxes(0, 1)
-        by_layer = dict(zip(self._layers, others, strict=True))
-        return {**dict(self.origin), "hidden": hidden, "prompt_hidden": prompt_hidden, "hidden_by_layer": by_layer}
+        hidden, prompts, *others = states.swapaxes(0, 1)
+        by_layer = {
+            int(layer) % (self.origin.layer + 1): rows for layer, rows in zip(self._layers, others, strict=True)
+        }
+        return States(self.origin, by_layer | {self.origin.layer: hidden}, prompts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import InvalidInput
 from ..pipelines.paths import Paths
 from ..settings import Settings
-from ..storage.files import find_files
+from ..storage.files import find_files, relative_to
 
 JOBS_FOLDER = "jobs"
 KEY_FILE = "admin.key"
@@ -32,7 +32,7 @@ class ConfinedPaths(Paths):
         real = Path(os.path.realpath(self.data_dir / path))
         if not any(real.is_relative_to(root) for root in self._roots):
             raise InvalidInput(f"{self.show(path)} leads outside the data directory and the server's allowed_dirs")
-        if any(real.is_relative_to(private) for private in self._private):
+        if self.is_private(real):
             raise InvalidInput(f"{self.show(real)} is the server's own: choose another name")
         # The last name stays as given, since a link's own suffix tells the file's format.
         given = self.data_dir / path
@@ -64,6 +64,20 @@ class ConfinedPaths(Paths):
         if _HUB_ID.fullmatch(name) and not placed.exists() and not Path(name).exists():
             return name
         return str(self.existing(Path(name)))
+
+    def dataset(self, name: str) -> str:
+        """A local folder's description may name files anywhere, and `datasets` prefers such a folder to the Hub."""
+        if not (_HUB_ID.fullmatch(name) and "/" in name) or Path(name).exists():
+            raise InvalidInput(
+                f"{name!r:.80} is no Hub id, as in owner/name. For a file, upload it and name it as input_file"
+            )
+        return name
+
+    def is_private(self, path: Path) -> bool:
+        return any(path.is_relative_to(private) for private in self._private)
+
+    def shorten(self, message: str) -> str:
+        return relative_to(self.data_dir, message)
 
     def show(self, path: Path) -> str:
         return str(path.relative_to(self.data_dir) if path.is_relative_to(self.data_dir) else path)

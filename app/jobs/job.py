@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+OutputState = Literal["replaced", "deleted"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
 
 
@@ -13,8 +14,8 @@ class Progress(BaseModel):
     done: float = 0
     total: float | None = None
     unit: str = ""
-    rate: float | None = Field(None, description="Units a second, since this run began.")
-    seconds_left: float | None = None
+    rate: float | None = Field(None, description="Units a second, since this stage of this run began.")
+    seconds_left: float | None = Field(None, description="Of this stage; null until the estimate is steady.")
 
 
 class Job(BaseModel):
@@ -27,10 +28,19 @@ class Job(BaseModel):
     status: dict[str, Any] = Field({}, description="What the kind shows while it runs, such as losses and alerts.")
     error: str | None = None
     outputs: list[str] = Field([], description="Relative to the data directory when they are inside it.")
+    output_state: OutputState | None = Field(None, description="Set once its outputs are no longer its own.")
+    output_notice: str | None = Field(None, description="The same, as a sentence.")
+    replaced_by: str | None = Field(None, description="The job that wrote over them.")
+    output_stamps: dict[str, str] = Field({}, description="Digests by which a change to an output is noticed.")
     report: dict[str, Any] | None = None
     created_at: datetime
     started_at: datetime | None = Field(None, description="When its first run was allowed to write.")
     finished_at: datetime | None = None
+
+    def without(self, output: str, state: OutputState, by: str | None = None) -> "Job":
+        cause = f"by job {by}" if by else "since this job wrote it"
+        notice = f"{output} has been {state} {cause}"
+        return self.model_copy(update={"output_state": state, "output_notice": notice, "replaced_by": by})
 
 
 class JobList(BaseModel):

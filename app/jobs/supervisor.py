@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import Conflict, Unavailable
@@ -22,10 +23,10 @@ from ..pipelines.kinds import KINDS, Kind
 from ..settings import Settings
 from ..system import describe_ending, require_posix
 from . import worker
-from .admission import admit
+from .admission import admit, paths_in_use
 from .confinement import JOBS_FOLDER
 from .job import ACTIVE, Job, State
-from .table import JobTable, now
+from .table import JobTable, now, overlap
 
 MAX_DEATHS = 5
 IDLE_SECONDS = 1.0
@@ -39,15 +40,26 @@ class Supervisor:
         require_posix("The server")
         self._settings = settings.model_copy(update={"data_dir": settings.data_dir.resolve()})
         self.table = JobTable(self._settings.data_dir / JOBS_FOLDER)
+        self._admitting = threading.Lock()
         self._wake = threading.Event()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
     def submit(self, kind: Kind, values: Any) -> Job:
-        claims = admit(kind, values, Context(self._settings)).output_paths(self._settings.data_dir)
-        job = self.table.add(kind.name, values, self._settings.model if kind.predicts else None, claims)
+        with self._admitting:
+            claims = admit(kind, values, Context(self._settings)).output_paths(self._settings.data_dir)
+            job = self.table.add(kind.name, values, self._settings.model if kind.predicts else None, claims)
         self._wake.set()
         return job
+
+    @contextmanager
+    def unused(self, path: Path) -> Iterator[None]:
+        """Refuses if an unfinished job reads or writes `path`, and meanwhile queues none that might."""
+        with self._admitting:
+            for job in self.table.newest(ACTIVE):
+                if any(overlap(path, used) for used in paths_in_use(KINDS[job.kind], job.settings, self._settings)):
+                    raise Conflict(f"{path} is in use by job {job.id}, which is {job.state}: wait for it, or cancel it")
+            yield
 
     def cancel(self, job_id: str) -> Job:
         """Returns once the worker is gone, so that the job's files have stopped changing."""
@@ -62,9 +74,13 @@ class Supervisor:
         return job
 
     def resume(self, job_id: str) -> Job:
-        model = self._settings.model if KINDS[self.table.get(job_id).kind].predicts else None
+        stopped = self.table.get(job_id)
+        if stopped.state != "succeeded" and stopped.replaced_by:
+            raise Conflict(f"Job {job_id} cannot be resumed: {stopped.output_notice}. Start a new job")
+        model = self._settings.model if KINDS[stopped.kind].predicts else None
         fields = {"state": "queued", "model": model, "error": None, "finished_at": None}
-        job = self.table.change(job_id, ["failed", "cancelled"], **fields)
+        with self._admitting:
+            job = self.table.change(job_id, ["failed", "cancelled"], **fields)
         if not job:
             raise Conflict(f"Only a failed or cancelled job resumes; the state of {job_id} is {self._state(job_id)}")
         self._wake.set()

@@ -5,7 +5,7 @@ import os
 import secrets
 import sqlite3
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,16 +15,17 @@ from pydantic_core import to_json
 
 from ..errors import Conflict, NotFound, Unavailable
 from ..storage.files import check_version
-from .job import ACTIVE, Job, State
+from .job import ACTIVE, Job, OutputState, State
+from .stamps import stamp, stamps_of
 
-VERSION = 1
+VERSION = 2
 RESERVE_BYTES = 2**20
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS jobs (
     number INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,
     state TEXT NOT NULL,
-    claims TEXT NOT NULL,  -- a JSON list of the paths that it writes
+    claims TEXT NOT NULL,  -- a JSON list of the paths that it writes, relative to the data directory
     job TEXT NOT NULL      -- the whole Job as JSON
 );
 CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
@@ -49,6 +50,8 @@ class JobTable:
             if not version:
                 self._database.executescript(f"{_SCHEMA} PRAGMA user_version = {VERSION}")
         self._opened = self._path.stat()
+        if version == 1:
+            self._upgrade()
 
     def check_present(self) -> None:
         """SQLite would go on writing to a file that has been deleted, and no one would ever read it."""
@@ -65,7 +68,7 @@ class JobTable:
 
     def add(self, kind: str, settings: dict[str, Any], model: str | None, claims: Collection[Path]) -> Job:
         job = Job(id=secrets.token_hex(6), kind=kind, state="queued", settings=settings, model=model, created_at=now())
-        names = [str(path) for path in claims]
+        names = [self._relative(path) for path in claims]
         with self._transaction():
             for other, theirs in self._database.execute("SELECT id, claims FROM jobs WHERE state IN (?, ?)", ACTIVE):
                 if shared := set(names) & set(json.loads(theirs)):
@@ -94,10 +97,40 @@ class JobTable:
             job = Job.model_validate_json(as_json(job.model_dump() | fields))
             if job.state != "running":
                 job.progress.seconds_left = None
-            self._database.execute(
-                "UPDATE jobs SET state = ?, job = ? WHERE id = ?", (job.state, job.model_dump_json(), job_id)
-            )
+            if job.state == "succeeded":
+                self._take_outputs(job)
+            self._save(job)
         return job
+
+    def remove(self, job_id: str) -> None:
+        """The job and its log. Its outputs stay."""
+        with self._transaction():
+            if (state := self.get(job_id).state) in ACTIVE:
+                raise Conflict(f"Job {job_id} is {state}: cancel it first")
+            self._database.execute("DELETE FROM jobs WHERE id = ?", (job_id,))
+        self.log_path(job_id).unlink(missing_ok=True)
+
+    def note_change(self, name: str, state: OutputState) -> None:
+        """Tells the jobs that wrote this file or folder, or a part of it."""
+        with self._transaction():
+            for job, claim in self._claimants(lambda claim: overlap(Path(claim), Path(name))):
+                if job.state == "succeeded" and not job.output_state:
+                    self._save(job.without(max(claim, name, key=len), state))
+
+    def checked(self, job: Job) -> Job:
+        """Also notices what was done to its outputs by a command, a shell or a job that has not ended."""
+        if job.state != "succeeded" or job.output_state:
+            return job
+        data_dir = self._folder.parent
+        missing = [name for name in job.outputs if not (data_dir / name).exists()]
+        changed = missing or [name for name, own in job.output_stamps.items() if stamp(data_dir / name) != own]
+        if not changed:
+            return job
+        with self._in_use():
+            others = [other for other, _ in self._claimants(set(job.outputs).__contains__)]
+        ended = job.finished_at or job.created_at
+        later = [other.id for other in others if other.started_at and other.started_at > ended]
+        return job.without(changed[0], "deleted" if missing and not later else "replaced", next(iter(later), None))
 
     def keep_reserve(self) -> None:
         """Sets disk space aside, so that a job which fills the disk can still be marked as failed."""
@@ -106,6 +139,41 @@ class JobTable:
 
     def release_reserve(self) -> None:
         (self._folder / "reserve").unlink(missing_ok=True)
+
+    def _relative(self, path: Path) -> str:
+        data_dir = self._folder.parent
+        return str(path.relative_to(data_dir) if path.is_relative_to(data_dir) else path)
+
+    def _save(self, job: Job) -> None:
+        values = (job.state, job.model_dump_json(), job.id)
+        self._database.execute("UPDATE jobs SET state = ?, job = ? WHERE id = ?", values)
+
+    def _set_claims(self, job_id: str, names: list[str]) -> None:
+        self._database.execute("UPDATE jobs SET claims = ? WHERE id = ?", (json.dumps(names), job_id))
+
+    def _claimants(self, is_meant: Callable[[str], bool]) -> Iterator[tuple[Job, str]]:
+        for job_id, claims in self._database.execute("SELECT id, claims FROM jobs ORDER BY number").fetchall():
+            if claim := next(filter(is_meant, json.loads(claims)), None):
+                yield self.get(job_id), claim
+
+    def _take_outputs(self, job: Job) -> None:
+        """From now on they are this job's, and no longer those of any that ended before it."""
+        self._set_claims(job.id, job.outputs)
+        for other, claim in self._claimants(set(job.outputs).__contains__):
+            has_written = other.id != job.id and other.state not in ACTIVE and other.started_at
+            if has_written and not other.output_state and (other.finished_at or now()) <= (job.finished_at or now()):
+                self._save(other.without(claim, "replaced", job.id))
+
+    def _upgrade(self) -> None:
+        """Version 1 had absolute claims, and did not know which job's outputs another had replaced."""
+        with self._transaction():
+            for job_id, claims in self._database.execute("SELECT id, claims FROM jobs").fetchall():
+                self._set_claims(job_id, [self._relative(Path(name)) for name in json.loads(claims)])
+            for job in sorted(self.newest(["succeeded"]), key=lambda job: job.finished_at or job.created_at):
+                job.output_stamps = stamps_of(self._folder.parent, job.outputs)
+                self._save(job)
+                self._take_outputs(job)
+            self._database.execute(f"PRAGMA user_version = {VERSION}")
 
     def _select(self, clause: str, *values: Any) -> list[Job]:
         with self._in_use():
@@ -130,6 +198,10 @@ class JobTable:
             yield
         except sqlite3.DatabaseError as error:
             raise Unavailable(f"The job table {self._path} cannot be used: {error}") from None
+
+
+def overlap(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def as_json(value: Any) -> bytes:

@@ -19,8 +19,10 @@ from ..pipelines.kinds import KINDS
 from ..settings import Settings
 from .admission import admit
 from .confinement import JOBS_FOLDER, ConfinedPaths
-from .job import Job, Progress
+from .job import Job
+from .stamps import stamps_of
 from .table import JobTable, as_json, now
+from .time_left import Pace
 
 SETTINGS_VARIABLE = "LASTTOKEN_WORKER_SETTINGS"
 SAVE_SECONDS = 0.2
@@ -33,16 +35,11 @@ class TableWatcher(Watcher):
 
     def __init__(self, table: JobTable, job: Job) -> None:
         self.news: dict[str, Any] = {"progress": job.progress, "status": job.status}
-        self._first: tuple[float, float, str] | None = None
+        self._pace = Pace()
         threading.Thread(target=self._keep_saving, args=(table, job.id), daemon=True).start()
 
     def progress(self, done: float, total: float | None, unit: str) -> None:
-        if self._first is None or unit != self._first[2]:
-            self._first = (time.monotonic(), done, unit)
-        began, done_before, _ = self._first
-        rate = (done - done_before) / (time.monotonic() - began) if done > done_before else None
-        left = max(total - done, 0) / rate if rate and total is not None else None
-        self.news = self.news | {"progress": Progress(done=done, total=total, unit=unit, rate=rate, seconds_left=left)}
+        self.news = self.news | {"progress": self._pace.advance(time.monotonic(), done, total, unit)}
 
     def status(self, values: dict[str, Any]) -> None:
         self.news = self.news | {"status": self.news["status"] | json.loads(as_json(values))}
@@ -61,7 +58,7 @@ def run_job(job_id: str, url: str, settings: Settings) -> dict[str, Any]:
     """Returns the fields that close the job."""
     table = JobTable(settings.data_dir / JOBS_FOLDER)
     job = table.get(job_id)
-    watcher = TableWatcher(table, job)
+    watcher, paths = TableWatcher(table, job), ConfinedPaths(settings)
     try:
         with Context(settings, url=url, resume=job.started_at is not None, watcher=watcher) as context:
             logger.info("%s %s", "Resuming" if context.resume else "Starting", job.kind)
@@ -73,12 +70,15 @@ def run_job(job_id: str, url: str, settings: Settings) -> dict[str, Any]:
     except Exception as error:
         message = str(error) if isinstance(error, LasttokenError) else f"{type(error).__name__}: {error}"
         # A file name need not be valid text.
-        message = message.encode(errors="backslashreplace").decode()
-        logger.error("Failed: %s", message if isinstance(error, LasttokenError) else traceback.format_exc())
+        message = paths.shorten(message).encode(errors="backslashreplace").decode()
+        logger.error(
+            "Failed: %s", message if isinstance(error, LasttokenError) else paths.shorten(traceback.format_exc())
+        )
         return watcher.news | {"state": "failed", "error": message}
     logger.info("Succeeded")
-    outputs = list(map(ConfinedPaths(settings).show, result.outputs))
-    return watcher.news | {"state": "succeeded", "outputs": outputs, "report": result.report}
+    outputs = list(map(paths.show, result.outputs))
+    ending = {"outputs": outputs, "output_stamps": stamps_of(paths.data_dir, outputs), "report": result.report}
+    return watcher.news | ending | {"state": "succeeded"}
 
 
 def _die_with_the_server() -> None:

@@ -9,12 +9,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from ..ray_connection import is_loopback, ray_cluster
 from ..settings import Settings
+from ..storage.files import relative_to
 from ..system import usable_cores
+
+if TYPE_CHECKING:
+    from ..client import Client
 
 _Shard = TypeVar("_Shard")
 _Done = TypeVar("_Done")
@@ -57,7 +61,8 @@ class Context:
         self.settings = settings or Settings()
         self.resume = resume
         """Continue from whatever an earlier run left, which may be nothing."""
-        self._url = url
+        self.url = url
+        self.warnings: list[str] = []
         self._watcher = watcher or Watcher()
         self._model: Any = None
         self._loading = threading.Lock()
@@ -75,14 +80,18 @@ class Context:
                 self._model = self._open_model()
                 self._on_close.callback(self._model.close)
         body = {**body, "priority": "bulk"}
-        return self._model.predict(body) if self._url else self._model(body)
+        return self._model.predict(body) if self.url else self._model(body)
+
+    def client(self) -> "Client":
+        """For the server at `url`."""
+        from ..client import Client
+
+        key = self.settings.api_key
+        return Client(str(self.url), api_key=key.get_secret_value() if key else None, progress=False)
 
     def _open_model(self) -> Any:
-        if self._url:
-            from ..client import Client
-
-            key = self.settings.api_key
-            return Client(self._url, api_key=key.get_secret_value() if key else None, progress=False)
+        if self.url:
+            return self.client()
         from ..endpoint import EndpointHandler
 
         return EndpointHandler(self.settings.model, **self.settings.model_dump(exclude={"model"}))
@@ -94,6 +103,16 @@ class Context:
     def status(self, **values: Any) -> None:
         """Sets these keys of the job's live status, such as `losses` and `alerts`, to plain JSON values."""
         self._watcher.status(values)
+
+    def warn(self, *messages: str) -> None:
+        """Of what may not be as the user meant it. They are shown at once, and end up in the report."""
+        if new := [message for message in map(self.relative, messages) if message not in self.warnings]:
+            self.warnings += new
+            self.status(warnings=list(self.warnings))
+
+    def relative(self, text: object) -> str:
+        """A path, or a message with paths, as it is to be stored."""
+        return relative_to(self.data_dir.resolve(), str(text))
 
     def map_shards(
         self, function: Callable[[_Shard], _Done], shards: Iterable[_Shard], workers: int | None = None
@@ -118,10 +137,10 @@ class Context:
 
     def spread(self, *, predicts: bool) -> None:
         """Joins the Ray cluster that the settings name, if any. A model in this process keeps the work here."""
-        if self.settings.ray_address and (self._url or not predicts):
+        if self.settings.ray_address and (self.url or not predicts):
             self._on_close.enter_context(ray_cluster(self.settings.ray_address))
             self._is_spread = True
-            self._stay_here = predicts and is_loopback(urlsplit(self._url or "").hostname or "")
+            self._stay_here = predicts and is_loopback(urlsplit(self.url or "").hostname or "")
 
     def close(self) -> None:
         self._on_close.close()
@@ -134,7 +153,7 @@ class Context:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A Ray task gets a way to the server, and nothing else."""
-        return partial(Context, url=self._url), (Settings.model_construct(api_key=self.settings.api_key),)
+        return partial(Context, url=self.url), (Settings.model_construct(api_key=self.settings.api_key),)
 
 
 def _in_order(submit: Callable[[_Shard], Callable[[], _Done]], shards: Iterable[_Shard], most: int) -> Iterator[_Done]:

@@ -28,6 +28,8 @@ InputPattern = Annotated[Path, _placed_by("matching")]
 OutputPath = Annotated[Path, _placed_by("writable")]
 ModelName = Annotated[str, Field(min_length=1), _placed_by("model")]
 """A Hub id or a folder."""
+DatasetName = Annotated[str, Field(min_length=1, max_length=1024), _placed_by("dataset")]
+"""A Hub id; for a local user, also a folder."""
 
 
 class JobSettings(Strict):
@@ -40,6 +42,10 @@ class JobSettings(Strict):
     @abstractmethod
     def output_paths(self, data_dir: Path) -> list[Path]:
         """What a run creates. Unless it resumes or may overwrite, it is refused when one of these exists."""
+
+    def input_paths(self, data_dir: Path) -> list[Path]:
+        """What a run reads that no setting gives as a path. It cannot be deleted meanwhile."""
+        return []
 
     def check(self, context: Context) -> None:
         """Raises `InvalidInput` for what can be seen cheaply, before the job is queued."""

@@ -1,6 +1,7 @@
 """The kinds of job. A kind's route, command and Python function all follow from its line at the end."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import Conflict, InvalidInput
+from ..escapes import escape_hint
 from ..schemas import describe, parse
 from ..settings import Settings
 from ..storage.files import explaining_disk_errors, nearest_existing
@@ -17,6 +19,7 @@ from .context import Context, Result, Watcher, process_rank
 from .embed_books.settings import EmbedBooksSettings
 from .job_settings import JobSettings
 from .paths import Paths
+from .relabel.settings import RelabelSettings
 from .tokenize.settings import TokenizeSettings
 from .train_inverter.settings import TrainInverterSettings
 from .train_verifier.settings import TrainVerifierSettings
@@ -64,8 +67,10 @@ class Kind:
         prepare_threads(context.settings.threads)
         if self.spreads:
             context.spread(predicts=self.predicts)
+        context.warn(*_unread_escapes(settings))
         with explaining_disk_errors():
-            return import_module(f".{self.name.replace('-', '_')}.run", __package__).run(settings, context)
+            result = import_module(f".{self.name.replace('-', '_')}.run", __package__).run(settings, context)
+        return replace(result, report=result.report | {"warnings": context.warnings}) if context.warnings else result
 
     def __call__(
         self, *, url: str | None = None, resume: bool = False, watcher: Watcher | None = None, **values: Any
@@ -87,12 +92,20 @@ class Kind:
             return self.run(settings, context)
 
 
+def _unread_escapes(settings: JobSettings) -> Iterator[str]:
+    for name, value in settings:
+        texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+        if hint := escape_hint(name, texts):
+            yield hint
+
+
 def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
 tokenize = Kind("tokenize", TokenizeSettings, "Cut a text corpus into overlapping training windows.", spreads=True)
 collect = Kind("collect", CollectSettings, "Store a dataset's answers, labels and states.", predicts=True, spreads=True)
+relabel = Kind("relabel", RelabelSettings, "Give a store other labels, from a file or a grading, with no model.")
 train_verifier = Kind(
     "train-verifier", TrainVerifierSettings, "Train a verifier on stored states, and report on it.", distributed=True
 )

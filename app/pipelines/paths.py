@@ -29,3 +29,6 @@ class Paths:
 
     def model(self, name: str) -> str:
         return name
+
+    def dataset(self, name: str) -> str:
+        return name

@@ -1,7 +1,7 @@
-"""The admin routes: jobs and their files, behind a key of their own."""
+"""The admin routes: jobs, their files and the library, behind a key of their own."""
 
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -9,15 +9,16 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse, StreamingResponse
 
-from ..errors import Conflict, NotFound, Unauthorized
+from ..errors import Conflict, InvalidInput, NotFound, Unauthorized
 from ..jobs.confinement import ConfinedPaths
 from ..jobs.job import Job, JobList
 from ..jobs.key import ensure_admin_key
+from ..jobs.library.changes import Library
 from ..jobs.supervisor import Supervisor
 from ..pipelines.kinds import KINDS, Kind
 from ..settings import Settings
 from ..storage.files import explaining_disk_errors
-from . import admin_files
+from . import admin_files, admin_library
 from .json_body import read_json
 from .openapi import request_body
 
@@ -39,7 +40,7 @@ class Admin:
         self.start, self.stop = self._supervisor.start, self._supervisor.stop
         self.check_data_dir = self._table.check_present
 
-        checks = [Depends(self.require_key), Depends(self.check_data_dir)]
+        checks = [Depends(self.require_key), Depends(self.check_data_dir), Depends(self._relative_paths)]
         self.router = router = APIRouter(prefix="/admin", tags=["admin"], dependencies=checks)
         for kind in KINDS.values():
             describe = {"name": kind.name, "description": kind.summary, "openapi_extra": request_body(kind.settings)}
@@ -47,15 +48,26 @@ class Admin:
         router.post("/jobs/{kind}", include_in_schema=False)(_unknown_kind)
         router.get("/jobs")(self.list_jobs)
         router.get("/jobs/{id}")(self.get_job)
+        router.delete("/jobs/{id}", status_code=204)(self.delete_job)
+        router.delete("/library/jobs/{id}", status_code=204, include_in_schema=False)(self.delete_job)
         router.post("/jobs/{id}/cancel")(self.cancel_job)
         router.post("/jobs/{id}/resume", status_code=202)(self.resume_job)
         router.get("/jobs/{id}/logs", response_class=PlainTextResponse)(self.get_logs)
         router.get("/jobs/{id}/download", response_class=StreamingResponse)(self.download_outputs)
-        router.include_router(admin_files.create_router(self._paths))
+        router.include_router(admin_files.create_router(self._paths, self._table))
+        router.include_router(admin_library.create_router(Library(self._paths, self._supervisor)))
 
     async def require_key(self, bearer: Bearer) -> None:
         if not hmac.compare_digest(bearer.credentials.encode("latin-1") if bearer else b"", self._key):
             raise Unauthorized("Admin routes need the admin key, sent as 'Authorization: Bearer KEY'")
+
+    async def _relative_paths(self) -> AsyncIterator[None]:
+        try:
+            with explaining_disk_errors():
+                yield
+        except InvalidInput as error:
+            error.args = tuple(self._paths.shorten(str(message)) for message in error.args)
+            raise
 
     def _submitter(self, kind: Kind) -> Callable[[Request], Awaitable[Job]]:
         async def submit(request: Request) -> Job:
@@ -66,10 +78,14 @@ class Admin:
     def list_jobs(
         self, limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 100, offset: Annotated[int, Query(ge=0, lt=2**63)] = 0
     ) -> JobList:
-        return JobList(jobs=self._table.newest(limit=limit, offset=offset))
+        return JobList(jobs=list(map(self._table.checked, self._table.newest(limit=limit, offset=offset))))
 
     def get_job(self, id: str) -> Job:
-        return self._table.get(id)
+        return self._table.checked(self._table.get(id))
+
+    def delete_job(self, id: str) -> None:
+        """Removes a job that has ended, and its log. Its outputs stay."""
+        self._table.remove(id)
 
     def cancel_job(self, id: str) -> Job:
         """Stops a queued or running job. What it has finished stays."""
@@ -90,7 +106,9 @@ class Admin:
 
     def download_outputs(self, id: str) -> StreamingResponse:
         """The job's outputs as one zip file."""
-        job = self._table.get(id)
+        job = self.get_job(id)
+        if job.output_notice:
+            raise (NotFound if job.output_state == "deleted" else Conflict)(job.output_notice)
         if job.state != "succeeded":
             raise Conflict(f"Job {id} has no outputs yet: its state is {job.state}")
         return admin_files.zip_response(self._paths, job.outputs, f"{job.kind}-{job.id}.zip")

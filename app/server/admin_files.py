@@ -14,6 +14,7 @@ from starlette.responses import FileResponse, StreamingResponse
 
 from ..errors import Conflict, InvalidInput, NotFound, Overloaded, TooLarge
 from ..jobs.confinement import ConfinedPaths
+from ..jobs.table import JobTable
 from ..storage.files import atomic_write, explaining_disk_errors, find_files, free_bytes, nearest_existing
 from . import bodies
 from .gateway import gateway_of
@@ -31,7 +32,7 @@ class Upload(BaseModel):
     sha256: str
 
 
-def create_router(paths: ConfinedPaths) -> APIRouter:
+def create_router(paths: ConfinedPaths, table: JobTable) -> APIRouter:
     router = APIRouter()
     arriving: set[Path] = set()
 
@@ -45,6 +46,7 @@ def create_router(paths: ConfinedPaths) -> APIRouter:
             if len(arriving) >= MAX_UPLOADS:
                 raise Overloaded(f"{MAX_UPLOADS} uploads are under way, which is the limit")
             _check_upload(name, path, request, overwrite)
+            replaces = path.exists()
             arriving.add(path)
             try:
                 size, digest = await run_in_threadpool(_receive, request, path)
@@ -52,6 +54,8 @@ def create_router(paths: ConfinedPaths) -> APIRouter:
                 raise InvalidInput(f"The upload of {name} broke off") from None
             finally:
                 arriving.remove(path)
+        if replaces:
+            await run_in_threadpool(table.note_change, paths.show(path), "replaced")
         return Upload(name=paths.show(path), bytes=size, sha256=digest)
 
     @router.get("/files/{name:path}", response_class=FileResponse)

@@ -8,6 +8,8 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
+from ..jobs.data_dir import holding
+from ..system import require_posix
 from .admin import Admin
 from .app import create_app
 from .gateway import Gateway
@@ -26,6 +28,12 @@ def run(gateway: Gateway, node_ip: str | None = None) -> None:
 
     `node_ip` is where other machines of a cluster find this one.
     """
+    require_posix("The server")
+    with holding(gateway.settings.data_dir):
+        _serve(gateway, node_ip)
+
+
+def _serve(gateway: Gateway, node_ip: str | None) -> None:
     settings = gateway.settings
     _log_to_stderr()
     listener = listen(settings.host, settings.port)
@@ -51,6 +59,7 @@ def run(gateway: Gateway, node_ip: str | None = None) -> None:
         on_exit.callback(admin.stop)
         admin.start(url_of((node_ip or _LOOPBACK_OF[host]) if host in _LOOPBACK_OF else host, port))
         on_exit.callback(logger.info, "Stopping; accepted requests have %g s to finish", settings.drain_seconds)
+        logger.info("The console is at %s/console", url_of(_LOOPBACK_OF.get(host, host), port))
         logger.info("Ready")
         while not (stop_asked.is_set() or http.ended.wait(_WAKE_SECONDS)):
             pass

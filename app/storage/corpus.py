@@ -1,22 +1,23 @@
-"""Reads a corpus of text or JSONL files in bounded memory."""
+"""Reads a corpus of text, JSONL or Parquet files in bounded memory."""
 
 import codecs
-import gzip
 import io
 import json
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from ..errors import InvalidInput, TooLarge
+from ..errors import InvalidInput, TooLarge, one_line
+from .compression import COMPRESSED, DAMAGED, decompressed, inner_suffix
 from .files import find_files
 
 DELIMITER = "<|end_of_text|>"
 BLOCK_BYTES = 2**16
 MAX_ROW_CHARACTERS = 2**27
-InputFormat = Literal["auto", "text", "jsonl"]
+InputFormat = Literal["auto", "text", "jsonl", "parquet"]
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
+_PARQUET_ROWS = 64
 Fragment = tuple[str, bool]
 """A stretch of a document, not yet stripped, and whether the document ends with it."""
 
@@ -44,7 +45,7 @@ class Corpus:
         self._text_field = text_field
         self.total_bytes = sum(file.stat().st_size for file in files)
         self.bytes_read = 0
-        """Like `total_bytes`, as stored: compressed bytes for gzip."""
+        """Like `total_bytes`, as stored: compressed bytes for a compressed file."""
         self.current_file = files[0]
 
     def fragments(self) -> Iterator[Fragment]:
@@ -52,18 +53,20 @@ class Corpus:
         self.bytes_read = 0
         for path in self._files:
             self.current_file = path
-            suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-            is_jsonl = self._input_format == "jsonl" or (
-                self._input_format == "auto" and suffix in (".jsonl", ".ndjson", ".json")
-            )
-            yield from self._rows(path) if is_jsonl else _split(self._blocks(path), self._delimiter)
+            match _FORMATS.get(inner_suffix(path)) if self._input_format == "auto" else self._input_format:
+                case "jsonl":
+                    yield from self._rows(path)
+                case "parquet":
+                    yield from self._column(path)
+                case _:
+                    yield from _split(self._blocks(path), self._delimiter)
 
     def _blocks(self, path: Path) -> Iterator[str]:
         """Decoded, without a BOM, and with every line ending as a line feed. All before a bad byte is delivered."""
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
         before, offset, line = self.bytes_read, 0, 1
         with path.open("rb") as stored:
-            file = gzip.GzipFile(fileobj=stored) if path.suffix.lower() == ".gz" else stored
+            file = decompressed(stored)
             while True:
                 try:
                     block = file.read(BLOCK_BYTES)
@@ -78,8 +81,9 @@ class Corpus:
                     line += good.count(b"\n")
                     byte = offset - len(error.object) + error.start
                     raise InvalidInput(f"{path}, line {line}, byte {byte}: not UTF-8 text ({error.reason})") from None
-                except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                    raise InvalidInput(f"{path}, near byte {stored.tell()}: damaged gzip ({error})") from None
+                except DAMAGED as error:
+                    kind = COMPRESSED.get(path.suffix.lower(), "file")
+                    raise InvalidInput(f"{path}, near byte {stored.tell()}: damaged {kind} ({error})") from None
                 yield text
                 line += block.count(b"\n")
                 if not block:
@@ -106,12 +110,36 @@ class Corpus:
             raise InvalidInput(f"{place}: not JSON ({reason}); JSONL has one object on each line") from None
         if not isinstance(row, dict):
             raise InvalidInput(f"{place}: not a JSON object; JSONL has one object on each line")
+        return self._checked(row[self._key_among(list(row), place)], place)
+
+    def _column(self, path: Path) -> Iterator[Fragment]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        before, size, number = self.bytes_read, path.stat().st_size, 0
+        try:
+            with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+                key, rows = self._key_among(file.schema_arrow.names, str(path)), file.metadata.num_rows
+                for batch in file.iter_batches(_PARQUET_ROWS, columns=[key]):
+                    for text in batch.column(0).to_pylist():
+                        number += 1
+                        self.bytes_read = before + max(size * number // rows, 1)
+                        yield self._checked(text, f"{path}, row {number}"), True
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise InvalidInput(f"{path}, after row {number}: not readable as Parquet ({one_line(error)})") from None
+        self.bytes_read = before + size
+
+    def _key_among(self, names: list[str], place: str) -> str:
         wanted = self._text_field
-        keys = [wanted] if wanted in row else [key for key in row if key.strip().casefold() == wanted.casefold()]
+        keys = [wanted] if wanted in names else [key for key in names if key.strip().casefold() == wanted.casefold()]
         if len(keys) != 1:
-            raise InvalidInput(f"{place}: no key {wanted!r} among {list(row)!a:.200}; set text_field")
-        if not isinstance(text := row[keys[0]], str):
-            raise InvalidInput(f"{place}: {wanted!r} must be a string, got {json.dumps(text):.60}")
+            raise InvalidInput(f"{place}: no key {wanted!r} among {names!a:.200}; set text_field")
+        return keys[0]
+
+    def _checked(self, text: object, place: str) -> str:
+        wanted = self._text_field
+        if not isinstance(text, str):
+            raise InvalidInput(f"{place}: {wanted!r} must be a string, got {json.dumps(text, default=str):.60}")
         try:
             text.encode()
         except UnicodeEncodeError as error:

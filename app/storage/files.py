@@ -1,19 +1,22 @@
 """What every stored format shares: atomic writes, checksums and versioned manifests."""
 
+import ctypes
 import errno
 import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..errors import InvalidInput, NotFound, TooLarge
+from ..errors import Conflict, InvalidInput, NotFound, TooLarge
 
 MANIFEST = "manifest.json"
+_WORKING_DIRECTORY, _EXCHANGE = -100, 2  # AT_FDCWD, and RENAME_EXCHANGE or RENAME_SWAP
 
 
 @contextmanager
@@ -38,6 +41,39 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         yield file
+
+
+@contextmanager
+def locked_folder(path: Path, *, to_read: bool = False) -> Iterator[None]:
+    """Readers share it, and a writer has it alone."""
+    import fcntl  # not on Windows
+
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(folder, (fcntl.LOCK_SH if to_read else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Conflict(f"Another run is reading or writing {path}") from None
+        yield
+    finally:
+        os.close(folder)
+
+
+def swap(first: Path, second: Path) -> None:
+    """Two folders trade names in one step, which `os` has no call for."""
+    libc, names = ctypes.CDLL(None, use_errno=True), (os.fsencode(first), os.fsencode(second))
+    if hasattr(libc, "renamex_np"):  # macOS
+        failed = libc.renamex_np(*names, _EXCHANGE)
+    else:
+        failed = libc.renameat2(_WORKING_DIRECTORY, names[0], _WORKING_DIRECTORY, names[1], _EXCHANGE)
+    if failed:
+        cause = os.strerror(ctypes.get_errno())
+        raise InvalidInput(f"This file system cannot replace {second} in one step ({cause}): choose a new name")
+
+
+def relative_to(folder: Path, text: str) -> str:
+    """The paths in `text` that lie in `folder` become relative to it."""
+    return re.sub(rf"(?<![\w./-]){re.escape(str(folder))}/(?=[^\s/])", "", text)
 
 
 @contextmanager

@@ -1,24 +1,22 @@
 """Appends samples and their states to a store."""
 
-import fcntl
 import os
-import zlib
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self, get_args
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Conflict, InvalidInput
-from .files import MANIFEST, write_manifest
+from .files import MANIFEST, atomic_path, locked_folder
 from .states import (
-    FORMAT,
     GREEDY,
     PROMPT,
     ROWS,
-    VERSION,
     Extent,
     Manifest,
     Origin,
@@ -27,8 +25,20 @@ from .states import (
     StoreDtype,
     file_dtype,
     layer_file,
+    own_files,
 )
-from .vectors import as_matrix
+
+Matrix = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class States:
+    """Those of some samples, in their order."""
+
+    origin: Origin
+    layers: Mapping[int, Any]
+    """By layer, the last included: `[samples, width]`, or for a store of tokens a `[tokens, width]` for each."""
+    prompts: Matrix | None = None  # [samples, width]
 
 
 class StoreWriter:
@@ -43,7 +53,7 @@ class StoreWriter:
         store_dtype: StoreDtype = "float32",
         every: int = 0,
     ) -> None:
-        """With `every` it takes replies for position all, and its `layer` files hold each sample's final token."""
+        """With `every` it takes the states of tokens, and its `layer` files hold each sample's final token."""
         self.path = path
         self._files: dict[str, BinaryIO] = {}
         self._open = ExitStack()
@@ -52,23 +62,22 @@ class StoreWriter:
             if resume:
                 self.manifest = self._verified_manifest()
             else:
-                self.manifest = Manifest(settings=dict(settings), store_dtype=store_dtype, every=every)
+                self.manifest = Manifest(
+                    settings=dict(settings), store_dtype=store_dtype, every=every, right=0, wrong=0
+                )
                 self._clear()
             self._open = self._open.pop_all()
 
-    def append(self, samples: Sequence[Sample], reply: Mapping[str, Any]) -> None:
-        """`reply` is a `/predict` reply with a row per sample; its vectors are lists, base64 or arrays."""
-        manifest, origin = self.manifest, Origin.of(reply)
-        by_layer = {int(layer) % (origin.layer + 1): rows for layer, rows in reply.get("hidden_by_layer", {}).items()}
-        by_layer[origin.layer] = reply["hidden"]
-        tokens = self._tokens(samples, by_layer) if manifest.every else {}
-        if tokens:
-            by_layer = {layer: _last_tokens(rows) for layer, rows in tokens.items()}
-        states = {layer_file(layer, manifest.store_dtype): as_matrix(rows) for layer, rows in by_layer.items()}
+    def append(self, samples: Sequence[Sample], given: States) -> None:
+        manifest, origin = self.manifest, given.origin
+        tokens = self._tokens(samples, given.layers) if manifest.every else {}
+        by_layer = {layer: _last_tokens(rows) for layer, rows in tokens.items()} or given.layers
+        states = {
+            layer_file(layer, manifest.store_dtype): np.asarray(rows, np.float32) for layer, rows in by_layer.items()
+        }
         token_files = {layer_file(layer, manifest.store_dtype, tokens=True): rows for layer, rows in tokens.items()}
-        if "prompt_hidden" in reply:
-            prompts = as_matrix(reply["prompt_hidden"])
-            states[PROMPT] = prompts.repeat(len(samples) // len(prompts), axis=0)
+        if given.prompts is not None:
+            states[PROMPT] = np.asarray(given.prompts, np.float32)
 
         if manifest.origin is None:
             manifest.origin, manifest.layers = origin, sorted(by_layer)
@@ -83,17 +92,18 @@ class StoreWriter:
 
         states |= {name: np.vstack(rows) for name, rows in token_files.items()}
         contents = {name: self._stored(name, matrix) for name, matrix in states.items()}
-        self._write(ROWS, "".join(f"{sample.model_dump_json()}\n" for sample in samples).encode())
+        rows = self._file(ROWS)
         for name, content in contents.items():
-            self._write(name, content)
-        manifest.rows += len(samples)
+            self._file(name).write(content)
+            manifest.files[name].extend(content)
+        rows.writelines(map(manifest.add, samples))
 
     def commit(self, cursor: Mapping[str, Any] | None = None, *, complete: bool = False) -> None:
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
         self.manifest.cursor, self.manifest.complete = dict(cursor or {}), complete
-        write_manifest(self.path / MANIFEST, FORMAT, VERSION, self.manifest.model_dump(mode="json"))
+        self.manifest.write(self.path)
 
     def __enter__(self) -> Self:
         return self
@@ -107,9 +117,9 @@ class StoreWriter:
         for rows in by_layer.values():
             if (counts := list(map(len, rows))) != expected:
                 raise InvalidInput(f"{self.path} takes {expected} states of tokens for these samples, and got {counts}")
-        if not (width := self.manifest.width or next((as_matrix(row[:1]).shape[1] for row in rows if len(row)), 0)):
+        if not (width := self.manifest.width or next((row.shape[1] for row in rows if len(row)), 0)):
             raise InvalidInput("Every answer was cut off before its first token: raise max_length")
-        return {layer: [as_matrix(row).reshape(len(row), width) for row in rows] for layer, rows in by_layer.items()}
+        return {layer: [row.reshape(len(row), width) for row in rows] for layer, rows in by_layer.items()}
 
     def _stored(self, name: str, matrix: NDArray[np.float32]) -> bytes:
         try:
@@ -124,12 +134,7 @@ class StoreWriter:
         if self.path.name == GREEDY and self.path.is_symlink():
             raise Conflict(f"{self.path} is a link, where the store needs a folder of its own")
         self.path.mkdir(parents=True, exist_ok=True)
-        folder = os.open(self.path, os.O_RDONLY)
-        self._open.callback(os.close, folder)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Conflict(f"Another run is writing {self.path}") from None
+        self._open.enter_context(locked_folder(self.path))
 
     def _verified_manifest(self) -> Manifest:
         store = StateStore(self.path)
@@ -138,8 +143,7 @@ class StoreWriter:
         return store.manifest
 
     def _clear(self) -> None:
-        states = [layer_file("*", dtype, tokens=tokens) for dtype in get_args(StoreDtype) for tokens in (False, True)]
-        old = [path for name in (ROWS, PROMPT, *states) for path in self.path.glob(name)]
+        old = own_files(self.path)
         if (self.path / MANIFEST).exists():
             Manifest.read(self.path)  # another format's folder is not ours to replace
         elif old:
@@ -150,14 +154,15 @@ class StoreWriter:
         if (self.path / GREEDY / MANIFEST).exists():
             StoreWriter(self.path / GREEDY, {}).__exit__()  # empties it
 
-    def _write(self, name: str, data: bytes) -> None:
-        extent = self.manifest.files[name]
+    def _file(self, name: str) -> BinaryIO:
         if name not in self._files:
-            self._files[name] = self._open.enter_context((self.path / name).open("ab"))
-            self._files[name].truncate(extent.bytes)
-        self._files[name].write(data)
-        extent.bytes += len(data)
-        extent.crc32 = zlib.crc32(data, extent.crc32)
+            path = self.path / name
+            if path.exists() and path.stat().st_nlink > 1:  # a relabelled store shares it
+                with atomic_path(path) as own:
+                    shutil.copyfile(path, own)
+            self._files[name] = self._open.enter_context(path.open("ab"))
+            self._files[name].truncate(self.manifest.files[name].bytes)
+        return self._files[name]
 
 
 def _last_tokens(rows: Sequence[NDArray[np.float32]]) -> list[NDArray[np.float32]]:

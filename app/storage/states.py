@@ -6,13 +6,14 @@ The files only grow. `manifest.json` says how much of each is valid, so what a k
 Where the answers were sampled, `greedy/` is a store of its own, with the greedy answer to each of the same questions.
 """
 
+import builtins
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import combinations, islice
+from itertools import combinations
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +22,14 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from ..errors import InvalidInput
 from ..fingerprints import same_model
 from ..schemas import Position, describe
-from .files import MANIFEST, read_manifest
+from .files import MANIFEST, read_manifest, write_manifest
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT, VERSION = "lasttoken state store", 2
-ROWS, PROMPT, GREEDY = "rows.jsonl", "prompt.f32", "greedy"
+ROWS, PROMPT, GREEDY, SKIPPED = "rows.jsonl", "prompt.f32", "greedy", "skipped.jsonl"
+MARK_EVERY = 4096
 FLOAT = np.dtype("<f4")
 StoreDtype = Literal["float32", "float16"]
 
@@ -55,12 +60,32 @@ class Sample(BaseModel):
     question: str | None = None
     vote: str | None = Field(None, description="What a majority vote counts it as. Unset, its text.")
     generated: bool | None = Field(None, description="The model wrote it. Unset, the writer did not say.")
+    target: str | float | None = Field(None, description="A class or a number, where a label is not right or wrong.")
+    references: list[str] | None = Field(None, description="The right answers, as the dataset gives them.")
+    choices: dict[str, str] | None = Field(None, description="The options of a multiple choice, by label.")
+    columns: dict[str, Any] | None = Field(None, description="The dataset's other columns.")
+    corrected: bool | None = Field(None, description="Its label was set by itself, and another grading keeps it.")
 
     @model_validator(mode="after")
     def _cut_off_has_no_label(self) -> Self:
         if self.hit_cap:
-            self.label = None
+            self.label = self.target = None
         return self
+
+    @property
+    def standing(self) -> str:
+        if self.label is not None:
+            return "right" if self.label else "wrong"
+        return "cut_off" if self.hit_cap else "unlabelled" if self.target is None else "with_target"
+
+    def flat(self) -> dict[str, Any]:
+        """With the dataset's columns beside the store's own. One that has the name of those becomes `columns.NAME`."""
+        own = self.model_dump(exclude={"columns", *(name for name in _RARE if getattr(self, name) is None)})
+        kept = (self.columns or {}).items()
+        return own | {f"columns.{name}" if name in Sample.model_fields else name: value for name, value in kept}
+
+
+_RARE = ("target", "choices", "columns", "corrected")
 
 
 class Origin(BaseModel):
@@ -72,11 +97,6 @@ class Origin(BaseModel):
     position: Position
     final_norm: bool
     layer: int = Field(description="The model's last.")
-
-    @classmethod
-    def of(cls, reply: Mapping[str, Any]) -> Self:
-        """Of all tokens, the one that stands for the row is the final one."""
-        return cls.model_validate({**reply, "position": "final"} if reply.get("position") == "all" else reply)
 
     def differs_from(self, other: "Origin") -> str | None:
         """Why states of the two cannot be mixed. A model's name says nothing."""
@@ -94,6 +114,9 @@ class Extent(BaseModel):
     bytes: int = 0
     crc32: int = 0
 
+    def extend(self, data: builtins.bytes) -> None:
+        self.bytes, self.crc32 = self.bytes + len(data), zlib.crc32(data, self.crc32)
+
 
 class Manifest(BaseModel):
     complete: bool = False
@@ -106,6 +129,10 @@ class Manifest(BaseModel):
     settings: dict[str, Any] = {}
     cursor: dict[str, Any] = Field({}, description="Where its writer would go on.")
     files: dict[str, Extent] = {}
+    marks: list[int] = Field([], description=f"Where every {MARK_EVERY}th row starts, as far as that is known.")
+    right: int | None = Field(None, description="Rows with that label. Unset, they were not counted.")
+    wrong: int | None = None
+    corrections: dict[int, Literal[0, 1] | None] = Field({}, description="By row: labels that replace the file's.")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -113,6 +140,47 @@ class Manifest(BaseModel):
             return cls.model_validate(read_manifest(folder / MANIFEST, FORMAT, VERSION))
         except ValidationError as error:
             raise InvalidInput(f"{folder / MANIFEST} is damaged: {describe(error.errors())}") from None
+
+    def write(self, folder: Path) -> None:
+        write_manifest(folder / MANIFEST, FORMAT, VERSION, self.model_dump(mode="json"))
+
+    def sample(self, row: int, line: bytes) -> Sample:
+        sample = Sample.model_validate_json(line)
+        if row in self.corrections:
+            sample.label, sample.corrected = self.corrections[row], True
+        return sample
+
+    def add(self, sample: Sample) -> bytes:
+        """Accounts for one more row, and gives its line."""
+        line = (
+            sample.model_dump_json(exclude={name for name in _RARE if getattr(sample, name) is None}).encode() + b"\n"
+        )
+        if self.rows == len(self.marks) * MARK_EVERY:
+            self.marks.append(self.files[ROWS].bytes)
+        self.files[ROWS].extend(line)
+        self.rows += 1
+        self.count(sample.label, 1)
+        return line
+
+    def count(self, label: int | None, change: int) -> None:
+        if self.right is not None and self.wrong is not None:
+            self.right, self.wrong = self.right + change * (label == 1), self.wrong + change * (label == 0)
+
+
+def is_store(folder: Path) -> bool:
+    """Even a damaged one, or one of a newer version."""
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            start = file.read(2**16)
+    except OSError:
+        return False
+    return FORMAT.encode() in start or ((folder / ROWS).exists() and any(folder.glob(layer_file("*"))))
+
+
+def own_files(folder: Path) -> list[Path]:
+    """The files that go when the store is replaced."""
+    states = [layer_file("*", dtype, tokens=tokens) for dtype in get_args(StoreDtype) for tokens in (False, True)]
+    return [path for name in (ROWS, PROMPT, SKIPPED, *states) for path in folder.glob(name)]
 
 
 def holds_rows(folder: Path) -> bool:
@@ -135,7 +203,7 @@ class StateStore:
     def __iter__(self) -> Iterator[Sample]:
         self.verify(ROWS)
         with (self.path / ROWS).open("rb") as file:
-            yield from map(Sample.model_validate_json, islice(file, len(self)))
+            yield from map(self.manifest.sample, range(len(self)), file)
 
     @property
     def layers(self) -> list[int]:
@@ -192,10 +260,22 @@ class StateStore:
         own = (self.file(layer, tokens=tokens) for layer in self.layers for tokens in (False, True))
         return [name for name in (PROMPT, *own) if name in self.manifest.files]
 
+    def to_pandas(self, layers: Sequence[int] = ()) -> "pd.DataFrame":
+        """A row per sample, with the dataset's other columns. Each of `layers` adds a column of vectors."""
+        from .state_frames import to_pandas
+
+        return to_pandas(self, layers)
+
+    def to_parquet(self, path: str | os.PathLike[str], layers: Sequence[int] = ()) -> None:
+        """The same as a file."""
+        from .state_frames import to_parquet
+
+        to_parquet(self, Path(path), layers)
+
     def verify(self, name: str) -> None:
         """Checks one file against the manifest's checksum."""
         extent, crc32 = self.manifest.files.get(name, Extent()), 0
-        with self._whole(name, extent.bytes).open("rb") as file:
+        with self.whole(name).open("rb") as file:
             while block := file.read(min(2**20, extent.bytes - file.tell())):
                 crc32 = zlib.crc32(block, crc32)
         if crc32 != extent.crc32:
@@ -203,11 +283,12 @@ class StateStore:
 
     def _mapped(self, name: str, rows: int | None = None) -> NDArray[np.float32]:
         shape, dtype = (len(self) if rows is None else rows, self.manifest.width), file_dtype(name)
-        path = self._whole(name, shape[0] * shape[1] * dtype.itemsize)
+        path = self.whole(name, shape[0] * shape[1] * dtype.itemsize)
         return np.memmap(path, dtype, "r", shape=shape) if shape[0] else np.empty(shape, dtype)
 
-    def _whole(self, name: str, size: int) -> Path:
-        path = self.path / name
+    def whole(self, name: str, size: int | None = None) -> Path:
+        """One of its files, once it is seen to be all there."""
+        path, size = self.path / name, self.manifest.files.get(name, Extent()).bytes if size is None else size
         if path.is_symlink() or not path.is_file() or path.stat().st_size < size:
             raise InvalidInput(f"{path} is missing, a link, or shorter than the {size} bytes that the manifest lists")
         return path

@@ -19,7 +19,7 @@ from .heads import Familiarity, Floats, Head, sigmoid
 from .policy import Policy
 from .recipe import Recipe, Subject
 
-WEIGHTS = "verifier.safetensors"
+FOLDER, WEIGHTS = "verifiers", "verifier.safetensors"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _MODELS: dict[str, type[BaseModel]] = {"recipe": Recipe, "policy": Policy, "guarantee": Guarantee}
 _DESCRIBED = ("model", "fingerprint", "dtype", "layer", "position", "final_norm", "trained_on", "quality")

@@ -51,7 +51,7 @@ def test_killed_jobs_end_as_undisturbed_ones(tmp_path, tiny_llama):
             return (tmp_path / "killed" / f"data_{int(share * DOCUMENTS / CHUNK_SIZE)}.pt").exists()
 
         def has_rows(job, share):
-            return job["progress"]["seconds_left"] and job["progress"]["done"] >= share * job["progress"]["total"]
+            return job["progress"]["rate"] and job["progress"]["done"] >= share * job["progress"]["total"]
 
         admin = start()
         admin = disturb(admin, admin.submit("tokenize", **tokenizing, output_prefix="killed/data"), has_shard)

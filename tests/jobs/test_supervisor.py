@@ -76,8 +76,8 @@ def test_a_newer_table_is_refused(tmp_path):
     JobTable(tmp_path)
     database = sqlite3.connect(tmp_path / "jobs.sqlite")
     assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
-    database.execute("PRAGMA user_version = 2")
-    with pytest.raises(InvalidInput, match="format version 2"):
+    database.execute("PRAGMA user_version = 3")
+    with pytest.raises(InvalidInput, match="format version 3"):
         JobTable(tmp_path)
 
 

@@ -2,6 +2,8 @@ import codecs
 import gzip
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lasttoken.errors import InvalidInput, TooLarge
@@ -11,6 +13,16 @@ from lasttoken.storage.corpus import DELIMITER, stream_docs
 DOCUMENTS = ["First line\nsecond line", "東京 🙂 <|end_of", "a\u2028b"]
 TEXT = f"\n{DELIMITER}\n".join(["", *DOCUMENTS, " "]).encode()
 JSONL = "".join(json.dumps({"n": float("nan"), "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS).encode()
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def parquet(**columns):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns), sink, row_group_size=2)
+    return sink.getvalue().to_pybytes()
 
 
 @pytest.mark.parametrize("block_bytes", [1, 2, 7, 16, 2**16])
@@ -23,6 +35,9 @@ JSONL = "".join(json.dumps({"n": float("nan"), "text": text}, ensure_ascii=False
         ("rows.jsonl", JSONL.rstrip()),
         ("windows.JSONL", codecs.BOM_UTF8 + JSONL.replace(b"\n", b"\r\n \r\n").replace(b'"text"', b'"Text"')),
         ("rows.json.gz", gzip.compress(JSONL)),
+        ("two-frames.txt.zst", zstd(TEXT[:30]) + zstd(TEXT[30:])),
+        ("rows.jsonl.ZST", zstd(JSONL)),
+        ("rows.parquet", parquet(n=[1, 2, 3], Text=DOCUMENTS)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -49,6 +64,9 @@ def test_a_folder_or_glob_is_read_in_name_order_without_hidden_files(tmp_path):
         ("cut.txt", "é".encode()[:1], "line 1, byte 0: not UTF-8"),
         ("wide.txt", "text".encode("utf-16"), "line 1, byte 0: not UTF-8"),
         ("cut.txt.gz", gzip.compress(TEXT)[:-9], r"near byte \d+: damaged gzip"),
+        ("cut.txt.zst", zstd(TEXT)[:-9], r"near byte \d+: damaged zstd"),
+        ("cut.parquet", parquet(text=DOCUMENTS)[:-9], "after row 0: not readable as Parquet"),
+        ("null.parquet", parquet(text=["a", None]), "row 2: 'text' must be a string, got null"),
         ("title.jsonl", b"My corpus\n" + JSONL, "line 1: not JSON"),
         ("list.json", b'[{"text": "a"}]', "line 1: not a JSON object"),
         ("deep.jsonl", b"[" * 100_000, "line 1: not JSON"),

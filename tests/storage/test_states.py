@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from lasttoken.client.stored import states_of
 from lasttoken.errors import Conflict, InvalidInput
 from lasttoken.storage.state_writer import StoreWriter
 from lasttoken.storage.states import StateStore
@@ -14,7 +15,7 @@ def append(writer, value, **changes):
     encoded = base64.b64encode(np.array([value, -1], "<f4").tobytes()).decode()
     reply = {**ORIGIN, "hidden": [[value, 0], [value, 1]], "hidden_by_layer": {"-3": [encoded] * 2}}
     samples = [sample(value, "a\u2028b\n", 1), sample(value, "cut", 0, hit_cap=1)]
-    writer.append(samples, {**reply, "prompt_hidden": [[value, 9]], **changes})
+    writer.append(samples, states_of({**reply, "prompt_hidden": [[value, 9]], **changes}))
 
 
 @pytest.fixture

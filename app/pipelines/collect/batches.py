@@ -7,9 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from ...storage.states import Sample
-from ...verifiers.forms import after_reasoning, normal_form
 from .examples import Example
-from .grading import is_right
+from .grading import Grader
 from .settings import CollectSettings
 
 SAMPLES_PER_REQUEST = 32
@@ -34,32 +33,45 @@ def request(batch: list[Example], settings: CollectSettings, with_prompt_state: 
     elif kind == "answer":
         parameters["answers"] = [example.text for example in batch]
     parameters["return_prompt_state"] = with_prompt_state
-    inputs = [example.prompt if kind == "text" else settings.input_for(example.prompt) for example in batch]
-    return {"inputs": inputs, "parameters": parameters}
+    return {"inputs": [_input(example, settings) for example in batch], "parameters": parameters}
 
 
 def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSettings) -> list[Sample]:
-    samples = []
+    samples, grader = [], Grader(settings.grading, settings.grading_function)
     places = [(example, index) for example in batch for index in range(sample_count(example, settings))]
     for row, (example, index) in enumerate(places):
         generated, logprobs = example.kind == "generate", reply["logprobs"][row]
-        text = reply["generated"][row] if generated else example.text
-        answer = normal_form(after_reasoning(text), settings.grading)
-        samples.append(
-            Sample(
-                id=f"{example.id}/{index}" if sample_count(example, settings) > 1 else example.id,
-                group=example.group,
-                text=text,
-                label=int(is_right(answer, example.references, settings.grading)) if generated else example.label,
-                hit_cap=reply["hit_cap"][row],
-                n_tokens=len(logprobs) if example.kind == "answer" else reply["n_tokens"][row],
-                mean_logprob=fmean(logprobs) if logprobs else None,
-                question=example.question,
-                vote=answer,
-                generated=generated,
-            )
+        sample = Sample(
+            id=f"{example.id}/{index}" if sample_count(example, settings) > 1 else example.id,
+            group=example.group,
+            text=reply["generated"][row] if generated else example.text,
+            label=example.label,
+            target=example.target,
+            hit_cap=reply["hit_cap"][row],
+            n_tokens=len(logprobs) if example.kind == "answer" else reply["n_tokens"][row],
+            mean_logprob=fmean(logprobs) if logprobs else None,
+            question=example.question,
+            generated=generated,
+            references=example.references,
+            choices=example.choices,
+            columns=example.columns or None,
         )
+        sample.vote = grader.vote(sample)
+        if example.label is None and example.target is None:
+            sample.label = grader.label(sample)
+        samples.append(sample)
     return samples
+
+
+def _input(example: Example, settings: CollectSettings) -> Any:
+    """A row's own system prompt takes the place of the setting."""
+    if example.kind == "text":
+        return example.prompt
+    if not example.history:
+        return settings.input_for(example.prompt)
+    lacks_system = settings.system_prompt and example.history[0]["role"] != "system"
+    system = [{"role": "system", "content": settings.system_prompt}] if lacks_system else []
+    return [*system, *example.history, {"role": "user", "content": example.prompt}]
 
 
 def _row_seed(job_seed: int, row: int) -> int:

@@ -1,31 +1,26 @@
-"""The rows of a user's file, checked and in one shape."""
+"""The rows of a user's dataset, checked and in one shape."""
 
-import ast
 import hashlib
 import json
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from decimal import Decimal
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, get_args
 
 from ...errors import InvalidInput
-from ...storage.tables import column_key, read_table
+from ...storage.tables import Notes, Record, nested
+from .cells import Column, Layout, as_label, as_name, as_references, as_target, as_text, kept_columns
+from .choices import AnswerKeys, Choices, lettered_columns, listed, read_choices
+from .conversations import holds_turns, read_conversation
 from .grading import reference_form
-from .settings import CollectSettings, Column
+from .source import Source
+from .template import Template
 
 Kind = Literal["generate", "answer", "text"]
+Cells = dict[Column, Any]
 
-_NEEDS: dict[Kind, tuple[Column, ...]] = {
-    "answer": ("question", "answer", "label"),
-    "generate": ("question", "answers"),
-    "text": ("text", "label"),
-}
-_LABELS: dict[str, Literal[0, 1]] = {
-    **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y", "correct"), 1),
-    **dict.fromkeys(("0", "0.0", "false", "f", "no", "n", "incorrect"), 0),
-}
-_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'|" r'"(?:[^"\\]|\\.)*"')
+BAD_ROW_ADVICE = "Mend the row, or set skip_bad_rows"
 
 
 @dataclass(frozen=True)
@@ -39,109 +34,195 @@ class Example:
     question: str | None = None
     text: str = ""  # the given answer, or the text
     label: Literal[0, 1] | None = None
-    references: tuple[str, ...] = ()  # in grading's normal form
+    target: str | float | None = None
+    forms: tuple[str, ...] = ()  # of the references that will decide its label, as grading compares them
+    references: list[str] | None = None
+    choices: Choices | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)  # the turns before the question
+    columns: dict[str, Any] = field(default_factory=dict)
 
     def content(self) -> bytes:
-        """All that decides its samples, whichever way its file was saved."""
-        return json.dumps([value for name, value in vars(self).items() if name != "where"]).encode()
+        """All that decides its samples, whichever way its file was saved. Stores hold a digest of this."""
+        own = [self.number, self.kind, self.id, self.group, self.prompt, self.question, self.text, self.label]
+        return json.dumps(
+            [*own, self.forms, *(each for each in (self.history, self.target) if each not in ([], None))]
+        ).encode()
 
 
-def read_examples(settings: CollectSettings) -> Iterator[Example]:
-    keys: dict[Column, str] = {column: column_key(name) for column, name in settings.columns.items()}
-    keys |= {column: column for column in get_args(Column) if column not in keys and column not in keys.values()}
-    number = -1
-    for number, record in enumerate(read_table(settings.input_file, list(keys.values()))):
-        cells = {column: record.cells[key] for column, key in keys.items() if key in record.cells}
+@dataclass
+class Findings:
+    notes: Notes = field(default_factory=Notes)
+    skipped: list[dict[str, str]] = field(default_factory=list)  # each has `row` and `cause`
+
+
+def read_examples(source: Source, findings: Findings | None = None) -> Iterator[Example]:
+    findings = findings or Findings()
+    reader, has_any = _Reader(source, findings.notes), False
+    for number, record in enumerate(islice(reader.records(), source.limit)):
         try:
-            if number == 0 and (absent := [name for column, name in settings.columns.items() if column not in cells]):
-                raise InvalidInput(f"columns names {', '.join(absent)}, which this row does not have")
-            example = _example(number, record.where, cells, settings)
+            example = reader.example(number, record)
         except InvalidInput as error:
-            raise InvalidInput(f"{record.where}: {error}") from None
+            if not source.skip_bad_rows:
+                raise InvalidInput(f"{record.where}: {error}. {BAD_ROW_ADVICE}") from None
+            findings.skipped.append({"row": record.where, "cause": str(error)})
+            continue
+        has_any = True
         yield example
-    if number < 0:
-        raise InvalidInput(f"{settings.input_file} has no rows")
+    if not has_any:
+        first = [f" that can be used. {each['row']}: {each['cause']}" for each in findings.skipped[:1]]
+        raise InvalidInput(f"{source.source_name} has no rows{''.join(first)}")
+    reader.keys.check_counting(source.source_name, findings.notes)
 
 
-def _example(number: int, where: str, cells: dict[Column, Any], settings: CollectSettings) -> Example:
-    kind = _kind(cells, settings)
-    source: Column = "text" if kind == "text" else "question"
-    own = _text(source, cells[source])
-    if not own.strip():
-        raise InvalidInput(f"the {source} is empty")
-    template = settings.prompt_template or f"{{{source}}}"
-    if f"{{{source}}}" not in template:
-        raise InvalidInput(f"prompt_template has no {{{source}}} for this row")
-    common: dict[str, Any] = {
-        "number": number,
-        "where": where,
-        "kind": kind,
-        "id": _text("id", cells.get("id", "")).strip() or str(number),
-        "group": _text("group", cells.get("group", "")).strip() or hashlib.sha256(own.encode()).hexdigest()[:16],
-        "prompt": template.replace(f"{{{source}}}", own),
-    }
-    if kind == "generate":
-        references = tuple(reference_form(each, settings.grading) for each in _references(cells["answers"]))
-        return Example(**common, question=own, references=references)
-    if kind == "answer":
-        return Example(**common, question=own, text=_text("answer", cells["answer"]), label=_label(cells["label"]))
-    return Example(**common, text=own, label=_label(cells["label"]))
+class _Reader:
+    def __init__(self, source: Source, notes: Notes) -> None:
+        self._source, self._notes = source, notes
+        self._layout = Layout(source.columns)
+        self._template = Template(source.prompt_template, notes)
+        self._is_confirmed = False  # a row has had all that `columns` names
+        self.keys = AnswerKeys(source.choice_key)
+
+    def records(self) -> Iterator[Record]:
+        main, names = self._layout.paths("question", "text", "messages"), self._template.names
+        if not (self._template.has("question") or self._template.has("text")):
+            main += names[-1:]  # of the columns that make up a prompt, the last is the row's own
+        others = [*self._layout.paths(*get_args(Column)), *names]
+        return self._source.records(self._source.reading(main, others, self._notes))
+
+    def example(self, number: int, record: Record) -> Example:
+        cells = self._cells(record)
+        history, is_log = self._take_conversation(cells)
+        kind = self._kind(cells, record, is_log)
+        choices = read_choices(cells["choices"]) if kind != "text" and "choices" in cells else None
+        is_labelled, label_kind = kind != "generate" and "label" in cells, self._source.label_kind
+        holder: Column = "answer" if kind == "generate" and "answers" not in cells else "answers"
+        references, forms = None, ()
+        if is_labelled:
+            with suppress(InvalidInput):  # they decide nothing, and are kept for a later grading
+                references = self._references(cells.get("answers"), choices)
+        elif references := self._references(cells.get(holder), choices):
+            forms = self._forms(references, choices)
+        elif not self._source.grading_function:
+            self._notes.add(record.where, "no references, so no label; relabel can add labels later")
+
+        own, prompt, context = self._prompt(record, cells, kind, choices)
+        used: list[Column] = ["id", "group", "text" if kind == "text" else "question"]
+        used += [part for part, is_used in (("label", is_labelled), ("answer", kind == "answer")) if is_used]
+        used += ["choices"] if choices else [holder] if references else []
+        history = [] if kind == "text" else history
+        identity = as_name("question", own) + (json.dumps([context, history]) if context or history else "")
+        return Example(
+            number=number,
+            where=record.where,
+            kind=kind,
+            id=as_name("id", cells.get("id", "")) or str(number),
+            group=as_name("group", cells.get("group", "")) or hashlib.sha256(identity.encode()).hexdigest()[:16],
+            prompt=prompt,
+            question=None if kind == "text" else own,
+            text=as_text("answer", cells["answer"]) if kind == "answer" else own if kind == "text" else "",
+            label=as_label(cells["label"]) if is_labelled and label_kind == "binary" else None,
+            target=as_target(cells["label"], label_kind) if is_labelled and label_kind != "binary" else None,
+            forms=forms,
+            references=references,
+            choices=choices,
+            history=history,
+            columns=kept_columns(record, self._layout.paths(*used), self._notes),
+        )
+
+    def _cells(self, record: Record) -> Cells:
+        """The parts that are filled in. A given answer may be empty."""
+        if record.fault:
+            raise InvalidInput(record.fault)
+        if not self._is_confirmed and (absent := self._layout.absent(record)):
+            raise InvalidInput(f"columns names {', '.join(absent)}, and this row has {_names(record)}")
+        self._is_confirmed = True
+        found = self._layout.cells(record)
+        cells = {part: value for part, value in found.items() if value != "" or (part == "answer" and "label" in found)}
+        if cells.get("answer") == "" and "label" not in cells:
+            del cells["answer"]
+        if "choices" not in self._source.columns and not self._template.has("a"):
+            cells = ({"choices": options} if (options := lettered_columns(record)) else {}) | cells
+        return cells
+
+    def _take_conversation(self, cells: Cells) -> tuple[list[dict[str, Any]], bool]:
+        """Moves a conversation's last turns into `question` and `answer`. Gives those before, and if it had both."""
+        history, is_log = [], False
+        if holds_turns(cells.get("question")):
+            cells["messages"] = cells.pop("question")
+        if "messages" in cells and ("messages" in self._source.columns or not cells.keys() & {"question", "text"}):
+            conversation = read_conversation(cells["messages"])
+            history, cells["question"] = conversation.history, conversation.question
+            if is_log := conversation.answer is not None:
+                cells["answer"] = conversation.answer
+                if self._source.mode == "generate":
+                    cells.setdefault("answers", [conversation.answer])
+        if not (history and history[0]["role"] == "system") and (system := as_text("system", cells.get("system", ""))):
+            history = [{"role": "system", "content": system}, *history]
+        if history and "question" in cells and self._source.chat is False:
+            raise InvalidInput("a system prompt or a conversation needs chat; without it, use prompt_template")
+        return history, is_log
+
+    def _kind(self, cells: Cells, record: Record, is_log: bool) -> Kind:
+        mode, has = self._source.mode, set(cells)
+        if not has & {"question", "text"} and self._template.names and not self._template.has("question"):
+            has.add("question" if has & {"answer", "answers", "choices"} or "label" not in has else "text")
+        if mode != "generate" and has >= {"question", "answer"} and ("label" in has or is_log or mode):
+            return "answer"
+        if mode != "embed" and "question" in has and ("answers" in has or has >= {"choices", "answer"} or mode):
+            return "generate"
+        if mode != "generate" and "text" in has and ("label" in has or mode):
+            return "text"
+        if not mode and "question" in has and not has & {"answer", "label"}:
+            return "generate"
+        hint = '{"question": "prompt"}'
+        if has >= {"question", "answer"}:
+            hint = f'{{"answers": "answer{_likeliest_field(cells["answer"])}"}} grades against the answer'
+        needs = {"generate": "a question", "embed": "question + answer, or text"}.get(
+            mode or "", "a question, with answers or with answer + label, or else text + label"
+        )
+        raise InvalidInput(
+            f"a row needs {needs}, and this one has {' + '.join(sorted(cells)) or 'none of them'} among its columns "
+            f"{_names(record)}. The setting columns maps other names: {hint}"
+        )
+
+    def _references(self, value: Any, choices: Choices | None) -> list[str] | None:
+        if value is None:
+            return None
+        return self.keys.right(value, choices) if choices else as_references(value)
+
+    def _forms(self, references: list[str], choices: Choices | None) -> tuple[str, ...]:
+        if choices or self._source.grading_function:
+            return tuple(references)
+        return tuple(reference_form(reference, self._source.grading) for reference in references)
+
+    def _prompt(self, record: Record, cells: Cells, kind: Kind, choices: Choices | None) -> tuple[str, str, list[str]]:
+        """The row's question or text, the prompt made of it, and what else of the row is in that prompt."""
+        template, part = self._template, "text" if kind == "text" else "question"
+        own = {part: as_text(part, cells[part])} if part in cells else {}
+        if own and not own[part].strip():
+            raise InvalidInput(f"the {part} is empty")
+        asked = own.get(part, "")
+        if choices and (template.has("choices") or not own):
+            own["choices"] = listed(choices)
+        elif choices:
+            own[part] += f"\n{listed(choices)}"
+        if not template.text:
+            return own[part], own[part], []
+        withheld = self._layout.paths("label", "answers", *(["answer"] if kind != "text" else []))
+        values = template.values(record, own, withheld)
+        prompt = template.filled(values)
+        if not values or asked not in prompt:
+            raise InvalidInput(f"prompt_template has no {{{part}}} for this row")
+        if choices and listed(choices) not in prompt:
+            prompt += f"\n{listed(choices)}"
+        return own.get(part, prompt), prompt, [value for value in values.values() if value != own.get(part)]
 
 
-def _kind(cells: dict[Column, Any], settings: CollectSettings) -> Kind:
-    allowed = [kind for kind in _NEEDS if settings.mode in (None, "generate" if kind == "generate" else "embed")]
-    filled = {column for column, value in cells.items() if value != "" or column == "answer"}
-    for kind in allowed:
-        if filled.issuperset(_NEEDS[kind]):
-            return kind
-    choices = ", or ".join(" + ".join(_NEEDS[kind]) for kind in allowed)
-    hint = '{"answers": "answer"} grades against the answer' if "answer" in filled else '{"question": "prompt"}'
-    raise InvalidInput(
-        f"a row needs {choices}, and this one has {' + '.join(sorted(filled)) or 'none of them'}. "
-        f"The setting columns maps other names: {hint}"
-    )
+def _names(record: Record) -> str:
+    return f"{', '.join(name for name, _ in record.cells if name):.300}"
 
 
-def _text(column: Column, value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)  # a spreadsheet's 18.0 is 18
-    if not isinstance(value, str | int | float | Decimal):
-        raise InvalidInput(f"the {column} must be text or a number, not {type(value).__name__} {value!s:.80}")
-    try:
-        str(value).encode()
-    except UnicodeEncodeError as error:
-        raise InvalidInput(f"the {column} holds a lone surrogate at character {error.start + 1}") from None
-    return str(value)
-
-
-def _label(value: Any) -> Literal[0, 1]:
-    label = _LABELS.get(str(value).strip().casefold())
-    if label is None:
-        raise InvalidInput(f"the label must be 1 or 0, true or false, yes or no, not {value!r:.80}")
-    return label
-
-
-def _references(value: Any) -> list[str]:
-    if isinstance(value, str):
-        value = _list_in_a_cell(value.strip())
-    references = [
-        _text("answers", each) for each in (value if isinstance(value, list) else [value]) if each is not None
-    ]
-    if not (references := [each for each in references if each.strip()]):
-        raise InvalidInput("the answers are empty")
-    return references
-
-
-def _list_in_a_cell(cell: str) -> list[Any]:
-    """`a|b`, or a list as JSON, Python or numpy prints it."""
-    if not (cell.startswith("[") and cell.endswith("]")):
-        return list(cell.split("|"))
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        if _QUOTED.sub("", cell[1:-1]).strip(", \n"):
-            raise InvalidInput(f'the answers {cell!r:.80} are no list: write ["a", "b"] or a|b') from None
-    try:
-        return [ast.literal_eval(quoted) for quoted in _QUOTED.findall(cell)]
-    except (ValueError, SyntaxError) as error:
-        raise InvalidInput(f"the answers {cell!r:.80} are no list: {error}") from None
+def _likeliest_field(answer: Any) -> str:
+    fields = nested(answer)
+    names = [name for name in fields if name.casefold() in ("aliases", "text")] if isinstance(fields, dict) else []
+    return f".{names[0]}" if names else ""

@@ -1,39 +1,81 @@
 import hashlib
+import json
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ...client.parts import join
-from ...errors import Conflict, InvalidInput, TooLarge
+from ...client.stored import origin_of, states_of
+from ...client.vectors import as_matrix
+from ...errors import Conflict, InvalidInput
+from ...storage.files import atomic_write
 from ...storage.state_writer import StoreWriter
-from ...storage.states import GREEDY, PROMPT, Manifest, Origin, StateStore, holds_rows
-from ...storage.vectors import as_matrix
+from ...storage.states import GREEDY, PROMPT, SKIPPED, Manifest, Origin, StateStore, holds_rows
 from ..context import Context, Result
-from .batches import in_batches, request, sample_count, samples_of
-from .examples import Example, read_examples
+from .asking import Answered, Reply, RowRefused, ask
+from .batches import in_batches, sample_count, samples_of
+from .examples import Example, Findings, read_examples
+from .preview import PREVIEWED_ROWS, preview
 from .settings import CollectSettings
 from .size import Size
+from .summary import summary
 
 COMMIT_SECONDS = 1.0
-_FREE_TO_CHANGE = {"input_file", "output", "overwrite", "concurrency"}
+REPORTED_SKIPS = 100
+# How a file is read may change too: what counts is that the rows already done come out the same.
+_FREE_TO_CHANGE = {"input_file", "output", "overwrite", "concurrency", "preview"}
+_FREE_TO_CHANGE |= {"encoding", "quoting", "choice_key", "skip_bad_rows", "limit"}
+
+
+@dataclass
+class _Survey:
+    """The whole dataset is read first, so that a bad row fails now and not hours in."""
+
+    findings: Findings
+    rows: int = 0
+    samples: int = 0
+    has_questions: bool = False
+    generates: bool = False
+
+    @classmethod
+    def of(cls, settings: CollectSettings) -> "_Survey":
+        survey, ids = cls(Findings()), set()
+        for example in read_examples(settings, survey.findings):
+            survey.rows += 1
+            survey.samples += sample_count(example, settings)
+            survey.has_questions |= example.question is not None
+            survey.generates |= example.kind == "generate"
+            if hash(example.id) in ids:
+                survey.findings.notes.add(
+                    example.where, "an earlier row has the same id, so labels_file cannot name it"
+                )
+            ids.add(hash(example.id))
+        return survey
 
 
 def run(settings: CollectSettings, context: Context) -> Result:
-    total, with_prompt_state, generates = 0, False, False
-    for example in read_examples(settings):  # a bad row fails now, not hours in
-        total += sample_count(example, settings)
-        with_prompt_state |= example.question is not None
-        generates |= example.kind == "generate"
+    survey = _Survey.of(settings)
+    context.warn(*survey.findings.notes.sentences())
+    skipped = survey.findings.skipped
+    if settings.preview:
+        shown = preview(list(islice(read_examples(settings), PREVIEWED_ROWS)), settings, context)
+        counts = {"rows": survey.rows, "samples": survey.samples}
+        return Result([], counts | {"preview": shown} | _skips(skipped, context))
+    _fill_store(settings, context, survey)
+    return Result([settings.output], summary(StateStore(settings.output)) | _skips(skipped, context))
+
+
+def _fill_store(settings: CollectSettings, context: Context, survey: _Survey) -> None:
+    total, with_prompt_state = survey.samples, survey.has_questions
     # Before an old store is cleared, this shows that the model loads and has the layers.
     probe = context.predict(
         {"inputs": [[0]], "parameters": settings.parameters("embed") | {"return_prompt_state": True}}
     )
-    origin = Origin.of(probe)
+    origin = origin_of(probe)
     resume = context.resume and _can_continue(settings, origin, with_prompt_state)
     layers = {layer % (origin.layer + 1) for layer in (*settings.layers, -1)}
     size = Size.of(settings, context, len(layers), as_matrix(probe["prompt_hidden"]).shape[1])
@@ -45,36 +87,35 @@ def run(settings: CollectSettings, context: Context) -> Result:
         def fill(stores: Sequence[_Store], examples: Iterable[Example]) -> None:
             """Commits the stores in their order, so that a later one is never ahead of an earlier one."""
             asks = [(store.settings, store is not main) for store in stores]
-            ask = partial(_ask_each, asks=asks, context=context, with_prompt_state=with_prompt_state)
+            asking = partial(ask, asks=asks, context=context, with_prompt_state=with_prompt_state)
             batches, committed = in_batches(examples, stores[0].settings), time.monotonic()
             try:
-                for batch, replies in context.map_shards(ask, batches, settings.concurrency):
-                    for store, reply in zip(stores, replies, strict=True):
-                        store.add(batch, reply)
+                for answered in chain.from_iterable(context.map_shards(asking, batches, settings.concurrency)):
+                    for store, reply in zip(stores, answered.replies, strict=True):
+                        store.add(answered, reply)
                     if time.monotonic() - committed > COMMIT_SECONDS:
                         _commit(stores)
                         committed = time.monotonic()
                     context.progress(main.writer.manifest.rows, total, "samples")
-            except _RowRefused:
+            except RowRefused:
                 _commit(stores)
                 raise
             _commit(stores)
 
         context.progress(main.writer.manifest.rows, total, "samples")
         stores = [main]
-        if generates and settings.sampling_temperature > 0:
+        if survey.generates and settings.sampling_temperature > 0:
             greedily = settings.greedily()
             greedy = _Store(greedily, resume and holds_rows(greedily.output), writers)
             if greedy.cursor.count < main.cursor.count:
                 fill([greedy], islice(read_examples(settings), greedy.cursor.count, main.cursor.count))
             stores.append(greedy)
         fill(stores, islice(read_examples(settings), main.cursor.count, None))
+        survey.findings.skipped += main.cursor.refused
+        if not main.writer.manifest.rows:
+            raise InvalidInput("The model refused every row. {row}: {cause}".format(**main.cursor.refused[0]))
+        _write_skipped(settings, survey.findings.skipped)
         _commit(stores[::-1], complete=True)
-    return Result([settings.output], _summary(StateStore(settings.output)))
-
-
-class _RowRefused(InvalidInput):
-    pass
 
 
 class _Cursor:
@@ -82,6 +123,7 @@ class _Cursor:
 
     def __init__(self, settings: CollectSettings, manifest: Manifest) -> None:
         self.count, self._digest = 0, hashlib.sha256()
+        self.refused: list[dict[str, str]] = list(manifest.cursor.get("refused", []))
         self.advance(islice(read_examples(settings), manifest.cursor.get("examples", 0)))
 
     def advance(self, examples: Iterable[Example]) -> None:
@@ -90,7 +132,9 @@ class _Cursor:
             self._digest.update(example.content())
 
     def saved(self) -> dict[str, Any]:
-        return {"examples": self.count, "sha256": self._digest.hexdigest()}
+        return {"examples": self.count, "sha256": self._digest.hexdigest()} | (
+            {"refused": self.refused} if self.refused else {}
+        )
 
 
 class _Store:
@@ -105,9 +149,12 @@ class _Store:
         self.writer = writers.enter_context(writer)
         self.cursor = _Cursor(settings, self.writer.manifest)
 
-    def add(self, batch: list[Example], reply: dict[str, Any] | None) -> None:
+    def add(self, answered: Answered, reply: Reply | None) -> None:
+        batch = answered.batch
         if reply:
-            self.writer.append(samples_of(batch, reply, self.settings), reply)
+            self.writer.append(samples_of(batch, reply, self.settings), states_of(reply))
+        elif answered.refusal:
+            self.cursor.refused.append({"row": _by_name(self.settings, batch[0].where), "cause": answered.refusal})
         self.cursor.advance(batch)
 
 
@@ -117,29 +164,8 @@ def _commit(stores: Sequence[_Store], complete: bool = False) -> None:
 
 
 def _fixed(settings: CollectSettings) -> dict[str, Any]:
-    return settings.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
-
-
-def _ask_each(
-    batch: list[Example], *, asks: list[tuple[CollectSettings, bool]], context: Context, with_prompt_state: bool
-) -> tuple[list[Example], list[dict[str, Any] | None]]:
-    """A reply for each store's settings, but none for a store that keeps only generated answers and has none here."""
-    return batch, [
-        None if only_generated and batch[0].kind != "generate" else _ask(batch, settings, context, with_prompt_state)
-        for settings, only_generated in asks
-    ]
-
-
-def _ask(batch: list[Example], settings: CollectSettings, context: Context, with_prompt_state: bool) -> dict[str, Any]:
-    try:
-        return context.predict(request(batch, settings, with_prompt_state))
-    except InvalidInput as error:
-        if isinstance(error, TooLarge) and (middle := len(batch) // 2):
-            return join([_ask(half, settings, context, with_prompt_state) for half in (batch[:middle], batch[middle:])])
-        if len(batch) > 1:
-            for example in batch:  # to find the row at fault
-                _ask([example], settings, context, with_prompt_state)
-        raise _RowRefused(f"{batch[0].where}: {error}") from None
+    own = settings.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
+    return own | {"grading_function": settings.grading_function_name}
 
 
 def _can_continue(settings: CollectSettings, origin: Origin, with_prompt_state: bool) -> bool:
@@ -148,11 +174,11 @@ def _can_continue(settings: CollectSettings, origin: Origin, with_prompt_state: 
     store = StateStore(settings.output)
     manifest, obstacle = store.manifest, store.origin.differs_from(origin)
     # A store made before a setting existed was made with its default.
-    before = _fixed(CollectSettings(input_file=settings.input_file, output=settings.output)) | manifest.settings
+    before = _fixed(CollectSettings(input_file=settings.output, output=settings.output)) | manifest.settings
     if changed := [name for name, value in _fixed(settings).items() if before[name] != value]:
         obstacle = f"it was made with another {', '.join(changed)}"
     elif _Cursor(settings, manifest).saved() != manifest.cursor or with_prompt_state != (PROMPT in manifest.files):
-        obstacle = f"the rows it holds have changed in {settings.input_file}"
+        obstacle = f"the rows it holds have changed in {settings.source_name}"
     if obstacle and not settings.overwrite:
         raise Conflict(f"{settings.output} cannot be resumed: {obstacle}. Set overwrite to start again")
     return not obstacle
@@ -163,20 +189,23 @@ def _bytes(store: Path) -> int:
     return sum(extent.bytes for folder in folders for extent in Manifest.read(folder).files.values())
 
 
-def _summary(store: StateStore) -> dict[str, Any]:
-    labels, groups, tokens = Counter[int | None](), set(), 0
-    for sample in store:
-        labels[sample.label] += 1
-        groups.add(sample.group)
-        tokens += sample.n_tokens
-    return {
-        "samples": len(store),
-        "groups": len(groups),
-        "right": labels[1],
-        "wrong": labels[0],
-        "cut_off": labels[None],
-        "tokens": tokens,
-        "layers": store.layers,
-        "model": store.origin.model,
-        "dtype": store.origin.dtype,
-    }
+def _skips(skipped: list[dict[str, str]], context: Context) -> dict[str, Any]:
+    if not skipped:
+        return {}
+    first = [context.relative("{row}: {cause}".format(**each)) for each in skipped[:REPORTED_SKIPS]]
+    context.warn(f"Rows skipped: {len(skipped):,}. The first is {first[0]}")
+    return {"skipped": len(skipped), "skipped_rows": first}
+
+
+def _write_skipped(settings: CollectSettings, skipped: list[dict[str, str]]) -> None:
+    (settings.output / SKIPPED).unlink(missing_ok=True)
+    if skipped:
+        with atomic_write(settings.output / SKIPPED) as file:
+            file.writelines(
+                json.dumps(each | {"row": _by_name(settings, each["row"])}).encode() + b"\n" for each in skipped
+            )
+
+
+def _by_name(settings: CollectSettings, where: str) -> str:
+    """A store does not say where on which machine its dataset lay."""
+    return where.removeprefix(f"{settings.input_file.parent}/") if settings.input_file else where

@@ -1,22 +1,26 @@
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from ...errors import InvalidInput, TooLarge
-from ...schemas import AnyPosition, FilledText, Integer, Parameters, Seed
+from ...schemas import AnyPosition, Integer, Parameters, Seed
 from ...storage.states import GREEDY, ROWS, StoreDtype
-from ...verifiers.recipe import Mode, Recipe
+from ...verifiers.recipe import Mode
 from ..context import Context
-from ..job_settings import InputPath, JobSettings, OutputPath
+from ..job_settings import JobSettings, OutputPath
+from .examples import read_examples
+from .source import Source
 
-Column = Literal["id", "group", "question", "answers", "answer", "text", "label"]
+_CHEAP_TO_OPEN_BYTES = 2**24
+_LEADING = ["input_file", "output", "columns", "prompt_template", "n", "layers", "preview", "skip_bad_rows"]
 
 
-class CollectSettings(Recipe, JobSettings):
-    input_file: InputPath = Field(description="A JSONL, CSV or Parquet file.")
+class CollectSettings(Source, JobSettings):
+    model_config = ConfigDict(json_schema_extra={"leading": [*_LEADING]})
+
     output: OutputPath = Field(description="The state store's folder.")
-    columns: dict[Column, FilledText] = Field({}, description='The file\'s own names: {"question": "prompt"}.')
+    preview: bool = Field(False, description="Only check the rows, and show the first prompts and references.")
     seed: Seed = Field(0, description="With the row's and the sample's number, it fixes each sample.")
     concurrency: Integer = Field(8, ge=1, le=256, description="Requests in flight, of about 32 samples each.")
     layers: list[Integer] = Field([], description="Layers to keep beside the last; a verifier picks the best.")
@@ -24,6 +28,10 @@ class CollectSettings(Recipe, JobSettings):
     every: Integer = Parameters.model_fields["every"]  # type: ignore[assignment]
     store_dtype: StoreDtype = Field("float32", description="float16 halves the store.")
     final_norm: bool = Parameters.model_fields["final_norm"]  # type: ignore[assignment]
+
+    @classmethod
+    def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return super().respelt({"output": "preview"} | data if data.get("preview") else data)  # it is not written
 
     @model_validator(mode="after")
     def _every_is_of_all(self) -> Self:
@@ -40,13 +48,14 @@ class CollectSettings(Recipe, JobSettings):
         return self.model_copy(update={"n": 1, "temperature": 0, "output": self.output / GREEDY})
 
     def output_paths(self, data_dir: Path) -> list[Path]:
-        return [self.output]
+        return [] if self.preview else [self.output]
 
     def check(self, context: Context) -> None:
-        from .examples import read_examples
-
         if self.n > context.settings.max_n:
             raise TooLarge(f"n is {self.n}, and the limit is {context.settings.max_n}")
-        if self.output.is_file() or self.input_file.resolve() == self.output.resolve() / ROWS:
+        holds_input = self.input_file and self.input_file.resolve() == self.output.resolve() / ROWS
+        if not self.preview and (self.output.is_file() or holds_input):
             raise InvalidInput(f"output must be a folder of its own, and {self.output} is a file or the input's store")
-        next(read_examples(self))
+        # A server checks in its own process, where reading a large document would hold up its requests.
+        if self.input_file and self.input_file.stat().st_size < _CHEAP_TO_OPEN_BYTES:
+            next(read_examples(self))

@@ -14,7 +14,7 @@ from ..job_settings import InputPattern, JobSettings, ModelName, OutputPath
 
 
 class TokenizeSettings(JobSettings):
-    input_file: InputPattern = Field(description="Text or JSONL, gzipped or not: a file, a folder or a glob.")
+    input_file: InputPattern = Field(description="Text, JSONL (.gz, .zst) or Parquet: a file, folder or glob.")
     model_id: ModelName = Field(".", description="Hub id or folder of the tokenizer.")
     output_prefix: OutputPath = Field(Path("data"), description="Shards are called <output_prefix>_<i>.pt.")
     format: Literal["pt", "packed"] = Field("pt", description="packed is flat ids with offsets, and far smaller.")
@@ -22,9 +22,9 @@ class TokenizeSettings(JobSettings):
     max_length: Integer = Field(8192, ge=1, le=2**24, description="Tokens in a window.")
     overlap_size: Integer = Field(512, ge=0, description="Tokens that a window repeats from the one before.")
     label_overlap: bool = Field(False, description="Label the repeated tokens in both windows.")
-    input_format: InputFormat = Field("auto", description="auto reads .jsonl, .ndjson and .json as JSONL.")
+    input_format: InputFormat = Field("auto", description="auto goes by the end of each file's name.")
     delimiter: FilledText = Field(DELIMITER, max_length=1024, description="Separates the documents of a text file.")
-    text_field: FilledText = Field("text", description="The key that holds the document in a JSONL row.")
+    text_field: FilledText = Field("text", description="The JSONL key or Parquet column that holds a document.")
     bos_token: Text | None = Field(None, description="Begins each document. Default: the tokenizer's; empty: none.")
     eos_token: FilledText | None = Field(None, description="Ends each document. Default: the tokenizer's.")
     parse_special_tokens: bool = Field(False, description="Turn special-token text in documents into control tokens.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fastapi import APIRouter
-from starlette.responses import FileResponse
+from starlette.responses import FileResponse, RedirectResponse
 
 from ...errors import NotFound
 
@@ -21,15 +21,20 @@ _REPORT_POLICY = (
     f"{_NOTHING}; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'self'; sandbox allow-same-origin"
 )
 
-router = APIRouter(prefix="/console", include_in_schema=False)
+router = APIRouter(include_in_schema=False)
 
 
-@router.get("")
+@router.api_route("/", methods=["GET", "HEAD"])
+async def front_door() -> RedirectResponse:
+    return RedirectResponse("console")  # relative, so that it holds under a proxy's path prefix
+
+
+@router.get("/console")
 async def page() -> FileResponse:
     return await file("index.html")
 
 
-@router.get("/{name}")
+@router.get("/console/{name}")
 async def file(name: str) -> FileResponse:
     if not (path := _FILES.get(name)):
         raise NotFound("The console has no such file")

@@ -1,5 +1,6 @@
 import pytest
 
+from lasttoken.pipelines.collect.choices import picked
 from lasttoken.pipelines.collect.grading import is_right, reference_form
 from lasttoken.verifiers.forms import after_reasoning, normal_form
 
@@ -38,3 +39,26 @@ from lasttoken.verifiers.forms import after_reasoning, normal_form
 def test_grading(grading, answer, reference, right):
     given = normal_form(after_reasoning(answer), grading)
     assert is_right(given, [reference_form(reference, grading)], grading) is right
+
+
+@pytest.mark.parametrize(
+    ("answer", "label"),
+    [
+        ("B", "B"),
+        (" (b) since it is big", "B"),
+        ("**C.** York", "C"),
+        ("A good guess. The answer is C.", "C"),
+        ("Answer: **B**\nNot A.", "B"),
+        (r"\boxed{C}", "C"),
+        ("A city called York", "C"),
+        ("It is New York City", "B"),
+        ("I think it is lima.", "A"),
+        ("Lima or York", None),
+        ("The answer is a city", None),
+        ("1", None),
+        ("D.", None),
+    ],
+)
+def test_which_choice_an_answer_picks(answer, label):
+    choices = {"A": "Lima", "B": "New York City", "C": "York"}
+    assert picked(answer, choices, "contains") == choices.get(label)

@@ -160,3 +160,41 @@ def test_a_store_is_replaced_only_when_asked(job, tmp_path):
             job(overwrite=True, **changes)
     assert StateStore(tmp_path / "store").manifest == before
     assert len(job(rows=QUESTIONS[:3], overwrite=True, resume=True, n=1)) == 3
+
+
+def test_skipped_rows_are_listed_whether_the_file_or_the_model_is_the_cause(job, tiny, tmp_path):
+    rows = [QUESTIONS[0], {"question": "x" * 300, "answers": "a"}, {"question": "Q", "answers": "?"}, QUESTIONS[1]]
+    for resume in (False, True):
+        store = job(rows=rows, n=2, skip_bad_rows=True, resume=resume)
+        assert [each.id for each in (*store, *store.greedy)] == ["0/0", "0/1", "3/0", "3/1", "0", "3"]
+        skipped = [json.loads(line) for line in (store.path / "skipped.jsonl").read_text().splitlines()]
+        assert [each["row"] for each in skipped] == ["in.jsonl, line 3", "in.jsonl, line 2"]
+    assert str(tmp_path) not in (store.path / "skipped.jsonl").read_text()
+
+
+def test_a_conversation_is_previewed_and_stored_as_the_stock_template_renders_it(job, tiny, tmp_path):
+    turns = [{"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Yo"), ("user", "Why?")]]
+    row = {"messages": [*turns, {"role": "assistant", "content": "So."}], "system": "Own.", "label": 1}
+    settings = {"system_prompt": "Unused.", "prompt_template": r"{question}\n", "position": "text"}
+    stock = Stock.of(tiny)
+    asked = [{"role": "system", "content": "Own."}, *turns[:2], {"role": "user", "content": r"Why?\n"}]
+    prompt = stock.tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
+
+    result = collect(input_file=write(tmp_path / "in.jsonl", [row]), preview=True, model=tiny, **settings)
+    (shown,) = result.report["preview"]
+    assert (result.outputs, shown["prompt"], shown["answer"]) == ([], stock.tokenizer.decode(prompt), "So.")
+    assert r"write $'\n' in a shell" in result.report["warnings"][0]
+    states = stock.states(prompt + stock.tokenizer.encode("So.", add_special_tokens=False))
+    store = job(rows=[row], **settings)
+    assert difference(store.hidden[0], states[store.origin.layer][-1]) < TOLERANCE
+
+
+def test_a_grading_function_sees_the_answer_the_references_and_the_row(job):
+    def grade(answer, references, row):
+        assert (answer, references) == (row["text"], ["?"] if row["topic"] else [])
+        return row["topic"] == "easy" if row["topic"] else None
+
+    rows = [{"question": "Q", "answer": "A", "answers": "?", "topic": topic} for topic in ("easy", "hard")]
+    store = job(rows=[*rows, {"question": "Q", "answer": "A", "topic": ""}], grading=grade, mode="embed")
+    assert [each.label for each in store] == [1, 0, None]
+    assert store.manifest.settings["grading_function"].endswith("grade")

@@ -18,7 +18,8 @@ export function showJobs(signal) {
 }
 
 /** A kind declares its required settings first, and then those most worth a look. */
-function leadingSettings({ properties, required = [] }) {
+function leadingSettings({ properties, required = [], leading }) {
+  if (leading) return leading;
   const names = Object.keys(properties);
   const next = names.indexOf(required.at(-1)) + 1;
   return [...required, ...names.slice(next, next + OPTIONAL_IN_VIEW)];

@@ -1,0 +1,1 @@
+"""What a data directory holds: files, state stores and verifiers."""
