@@ -8,7 +8,7 @@ from ..errors import InvalidInput, TooLarge, one_line
 
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_PROPERTIES = 5000  # the time to compile them grows with their square
-MAX_REFERENCE_DEPTH = 1024  # llguidance follows references by recursion, and at about twice this the process dies
+MAX_REFERENCE_DEPTH = 1024  # llguidance follows references by recursion, and at three times this the process dies
 _FIELD = "parameters.response_format"
 # One line, as json.dumps writes it. Given free white space, a small model can spend its whole answer on that.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import InvalidInput
 from ...model.grammar import Follower
 from ..sampling import Sampling
-from .sampler import clamped, sent_to
+from .sampler import clamped, only, sent_to
 from .sequence import Sequence
 
 _KEPT_ROWS = 512  # past this, rows that wait give up their counts, and count again when they are back
@@ -48,15 +48,16 @@ class Steering:
         samplings = [sequence.sampling for sequence in rows.values()]
         factors = [(clamped(s.repetition_penalty), s.frequency_penalty, s.presence_penalty) for s in samplings]
         repetition, frequency, presence = sent_to(logits, np.array(factors, np.float32)).T[..., None]
-        chosen = sent_to(logits, np.array(list(rows)))
-        tallies, values = self._counts.of(list(rows.values()), logits), logits[chosen]
+        tallies, values = self._counts.of(list(rows.values()), logits), only(logits, list(rows))
         if any(sampling.repetition_penalty != 1 for sampling in samplings):
-            scales = torch.where(tallies > 0, repetition, 1)
-            values = torch.addcdiv(values.clamp(max=0).mul_(scales), values.clamp_(min=0), scales)
+            scales = torch.lerp(torch.ones_like(repetition), repetition, tallies.sign())  # `where` branches on a CPU
+            negative = values.clamp(max=0).mul_(scales)
+            values.clamp_(min=0).div_(scales).add_(negative)
         if any(sampling.frequency_penalty or sampling.presence_penalty for sampling in samplings):
             counts = tallies.floor_()
             values.addcmul_(counts, frequency, value=-1).addcmul_(counts.clamp_(max=1), presence, value=-1)
-        logits[chosen] = values
+        if values is not logits:
+            logits[sent_to(logits, np.array(list(rows)))] = values
 
     def _guide(self, logits: Tensor, rows: dict[int, Sequence]) -> dict[Sequence, InvalidInput]:
         width = logits.shape[1]
