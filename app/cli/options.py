@@ -33,7 +33,8 @@ def options_from(model: type[BaseModel], only: Collection[str] | None = None) ->
 
         own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
         parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
-        parameters += [_option(name, field) for name, field in fields.items()]
+        required_first = sorted(fields, key=lambda name: not fields[name].is_required())
+        parameters += [_option(name, fields[name]) for name in required_first]
         with_given_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_given_options.__annotations__ = {each.name: each.annotation for each in parameters}
         return with_given_options
