@@ -1,16 +1,32 @@
 """Writes what a model repository needs, beside its weights, to run as a Hugging Face Inference Endpoint."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
-from .errors import Conflict, InvalidInput
+from .errors import Conflict, InvalidInput, one_line
 from .storage.files import atomic_write
 from .verifiers.verifier import WEIGHTS
 
 _PACKAGE = Path(__file__).parent
 _COPY = Path("lasttoken")
+_ADAPTER = Path("lasttoken-adapter")
+# Its config and weights, and the tokenizer that it may bring; not a trainer's state.
+_ADAPTER_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 _SHOWN_FILES = 5
 
 _HANDLER = '''\
@@ -20,14 +36,24 @@ import sys
 from pathlib import Path
 
 # Not every host puts this folder on the path. Links stay unresolved: in a Hub cache they lead out of the folder.
-sys.path.insert(0, str(Path(__file__).absolute().parent))
+HERE = Path(__file__).absolute().parent
+sys.path.insert(0, str(HERE))
 
-from lasttoken import EndpointHandler
+from lasttoken.hosted import HostedHandler
 
-__all__ = ["EndpointHandler"]
-'''
 
-# For the server, the commands and the reports. Leaving them out also leaves the host's own web stack alone.
+class EndpointHandler(HostedHandler):
+    FOLDER = HERE
+    # Installed at each start into an environment of the handler's own. Add what your model's code imports.
+    REQUIREMENTS = (
+{requirements}    )
+{settings}'''
+_FOR_THE_HOST = """\
+# The host installs this file over its own packages, and may then fail to import them.
+# So it stays empty: the model's requirements are in handler.py.
+"""
+
+# For the server, the commands and the reports.
 _NOT_FOR_THE_HANDLER = {
     "fastapi",
     "httpx",
@@ -37,7 +63,6 @@ _NOT_FOR_THE_HANDLER = {
     "rich",
     "scikit-learn",
     "scipy",
-    "threadpoolctl",
     "typer",
     "uvicorn",
 }
@@ -45,17 +70,22 @@ _NOT_FOR_THE_HANDLER = {
 _PINNED = {"torch", "transformers"}
 
 
-def export_endpoint(folder: Path, verifiers: Mapping[str, Path], overwrite: bool = False) -> None:
+def export_endpoint(
+    folder: Path, verifiers: Mapping[str, Path], overwrite: bool = False, adapter: str | None = None
+) -> None:
     """`verifiers` maps names to folders. A refusal comes before the first write."""
-    package = _package_files(_PACKAGE)
+    if adapter and (folder / "adapter_config.json").is_file():
+        raise InvalidInput(f"{folder} is an adapter itself, and the handler merges that one", "adapter")
     files = {
-        **{_COPY / name: (_PACKAGE / name).read_bytes() for name in package},
+        **{_COPY / name: (_PACKAGE / name).read_bytes() for name in _package_files(_PACKAGE)},
+        **(_adapter_files(adapter) if adapter else {}),
         **{Path("verifiers", name, WEIGHTS): (source / WEIGHTS).read_bytes() for name, source in verifiers.items()},
-        Path("requirements.txt"): _requirements().encode(),
-        Path("handler.py"): _HANDLER.encode(),
+        Path("requirements.txt"): _FOR_THE_HOST.encode(),
+        Path("handler.py"): _handler(bool(adapter)).encode(),
     }
     _check_room(folder, list(files))
-    stale = [_COPY / name for name in _package_files(folder / _COPY) if name not in package]
+    present = (ours / name for ours in (_COPY, _ADAPTER) for name in _package_files(folder / ours))
+    stale = [name for name in present if name not in files]
     changed = [name for name, content in files.items() if not _holds(folder / name, content)]
     replaced = sorted([*stale, *(name for name in changed if (folder / name).exists())], key=lambda p: len(p.parts))
     if replaced and not overwrite:
@@ -74,15 +104,30 @@ def _package_files(root: Path) -> list[Path]:
     return [name for name in names if not any(part.startswith((".", "__pycache__")) for part in name.parts)]
 
 
-def _requirements() -> str:
-    lines = []
+def _adapter_files(name: str) -> dict[Path, bytes]:
+    from .model.adapter import Adapter, find
+
+    try:
+        Adapter(name)  # refuses what the handler would
+        paths = [path for file in _ADAPTER_FILES if (path := find(name, file, None))]
+    except (OSError, ValueError) as error:
+        raise InvalidInput(one_line(error), "adapter") from None
+    source = paths[0].parent
+    paths += source.glob("additional_chat_templates/*.jinja")
+    return {_ADAPTER / path.relative_to(source): path.read_bytes() for path in paths}
+
+
+def _handler(with_adapter: bool) -> str:
+    lines = "".join(f"        {json.dumps(line)},\n" for line in _requirements())
+    settings = f'    SETTINGS = {{"adapter": str(HERE / "{_ADAPTER}")}}\n' if with_adapter else ""
+    return _HANDLER.format(requirements=lines, settings=settings)
+
+
+def _requirements() -> Iterator[str]:
     for requirement in metadata.requires("lasttoken") or []:
         name = re.split(r"[^\w.-]", requirement)[0]
-        if name in _PINNED:
-            lines.append(f"{name}=={metadata.version(name).partition('+')[0]}")
-        elif name not in _NOT_FOR_THE_HANDLER and "extra ==" not in requirement:
-            lines.append(requirement)
-    return "".join(f"{line}\n" for line in lines)
+        if name not in _NOT_FOR_THE_HANDLER and "extra ==" not in requirement:
+            yield f"{name}=={metadata.version(name).partition('+')[0]}" if name in _PINNED else requirement
 
 
 def _check_room(folder: Path, names: list[Path]) -> None:
@@ -93,6 +138,8 @@ def _check_room(folder: Path, names: list[Path]) -> None:
     for parent in {parent for name in names for parent in (folder / name).parents}:
         if parent.exists() and not parent.is_dir():
             raise InvalidInput(f"{parent} is a file, and the export needs that name for a folder")
+    if (folder / _ADAPTER).is_symlink():
+        raise Conflict(f"{folder / _ADAPTER} is a link, and the export needs that name for a folder of its own")
     copy = folder / _COPY
     is_an_export = all((copy / name).is_file() for name in ("__init__.py", "endpoint.py"))
     if copy.is_symlink() or (not is_an_export and set(_package_files(copy)) - set(_package_files(_PACKAGE))):

@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,10 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import lasttoken
@@ -25,10 +29,8 @@ IDS = [100, 200, 300]
 # As both hosts do it: by file path, with one positional argument, and without an entry in sys.modules.
 HOST = """
 import importlib.util, json, sys
-folder, on_path, bodies = sys.argv[1:]
+folder, bodies = sys.argv[1:]
 assert importlib.util.find_spec("lasttoken") is None and importlib.util.find_spec("fastapi") is None
-if on_path == "True":
-    sys.path.insert(0, folder)
 spec = importlib.util.spec_from_file_location("handler", folder + "/handler.py")
 module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
@@ -39,6 +41,7 @@ for body in json.loads(bodies):
         replies.append(handler(body))
     except ValueError as error:
         replies.append(str(error))
+assert not {"torch", "transformers", "numpy", "pydantic"} & set(sys.modules)
 print(json.dumps(replies, allow_nan=False))
 """
 
@@ -70,7 +73,7 @@ def repository(wheel_install, tiny_llama, tmp_path_factory):
     """Weights, an export made by the wheel's command, and a verifier. Its files are links, as in a Hub cache."""
     work = tmp_path_factory.mktemp("export")
     folder = Path(shutil.copytree(tiny_llama, work / "repository"))
-    handler = EndpointHandler(str(tiny_llama), dtype="float32")
+    handler = EndpointHandler(str(tiny_llama), dtype="float32", compiled=False)
     reply = handler({"inputs": "Hi", "parameters": {"mode": "embed"}})
     handler.close()
     verifier = write_verifier(work / "lasttoken-data" / "verifiers" / "judge", reply)
@@ -83,9 +86,9 @@ def repository(wheel_install, tiny_llama, tmp_path_factory):
 
 
 def link_requirements(requirements, environment):
-    """Stands in for `pip install -r`: links in what it would install, from the packages that run this test."""
+    """Stands in for `pip install`: links in what it would install, from the packages that run this test."""
     site = Path(sysconfig.get_path("purelib", vars={"base": environment}))
-    waiting, seen = [Requirement(line) for line in requirements.read_text().splitlines()], set()
+    waiting, seen = list(map(Requirement, requirements)), set()
     while waiting:
         requirement = waiting.pop()
         installed = metadata.distribution(requirement.name)
@@ -100,21 +103,24 @@ def link_requirements(requirements, environment):
                 (site / top).symlink_to(installed.locate_file(top))
 
 
+def exported_handler(folder):
+    path = list(sys.path)
+    try:
+        return runpy.run_path(folder / "handler.py")["EndpointHandler"]
+    finally:
+        sys.path[:] = path
+
+
 @pytest.fixture(scope="module")
 def host_python(repository, tmp_path_factory):
-    """A venv that holds only the exported requirements. TEST_WITH_PIP=1 really installs them, which takes minutes."""
-    environment, requirements = tmp_path_factory.mktemp("venv"), repository[0] / "requirements.txt"
-    with_pip = os.environ.get("TEST_WITH_PIP") == "1"
-    venv.create(environment, with_pip=with_pip, symlinks=True)
-    if with_pip:
-        run(environment / "bin" / "pip", "install", "--no-compile", "-r", requirements)
-    else:
-        link_requirements(requirements, environment)
+    """A venv that holds only pip and the exported requirements, so the handler has nothing to download."""
+    environment = tmp_path_factory.mktemp("venv")
+    venv.create(environment, symlinks=True)
+    link_requirements(["pip", *exported_handler(repository[0]).REQUIREMENTS], environment)
     return environment / "bin" / "python"
 
 
-@pytest.mark.parametrize("on_path", [True, False], ids=["as the inference toolkit", "as hf-serve"])
-def test_the_export_runs_as_the_platform_loads_it(repository, host_python, tiny_llama, tmp_path, on_path):
+def test_the_export_runs_as_the_platform_loads_it(repository, host_python, tiny_llama, tmp_path):
     folder, verifier = repository
     bodies = [
         {"inputs": [IDS], "parameters": {"max_new_tokens": 3, "return_token_ids": True}},
@@ -122,8 +128,13 @@ def test_the_export_runs_as_the_platform_loads_it(repository, host_python, tiny_
         {"inputs": "Hi", "parameters": {"max_new_tokens": 2}},
         {"inputs": "Hi", "parameters": {"mode": "embedd"}},
     ]
-    env = os.environ | {"LASTTOKEN_DTYPE": "float32"}
-    output = run(host_python, "-I", "-c", HOST, folder, on_path, json.dumps(bodies), cwd=tmp_path, env=env)
+    env = os.environ | {
+        "LASTTOKEN_DTYPE": "float32",
+        "LASTTOKEN_COMPILED": "0",
+        "PIP_NO_INDEX": "1",
+        "TMPDIR": str(tmp_path),
+    }
+    output = run(host_python, "-I", "-c", HOST, folder, json.dumps(bodies), cwd=tmp_path, env=env)
     generated, scored, chat, refusal = json.loads(output)
 
     stock = Stock.of(tiny_llama)
@@ -134,6 +145,38 @@ def test_the_export_runs_as_the_platform_loads_it(repository, host_python, tiny_
     assert chat["generated_text"] == chat["generated"][0]
     assert "embedd" in refusal
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_host_is_asked_to_install_nothing(repository):
+    assert all(line.startswith("#") for line in (repository[0] / "requirements.txt").read_text().splitlines())
+
+
+def test_an_adapter_travels_with_the_export(tiny_llama, tmp_path):
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32), config).eval()
+    adapter, out = tmp_path / "adapter", tmp_path / "out"
+    adapted.save_pretrained(adapter)
+    (adapter / "adapter_config.json").write_text(
+        json.dumps(config.to_dict() | {"init_lora_weights": True}, default=list)
+    )
+    (adapter / "optimizer.pt").write_text("large")
+    assert CliRunner().invoke(app, ["export-endpoint", str(out), "--adapter", str(adapter)]).exit_code == 0
+    with pytest.raises(errors.InvalidInput, match="is an adapter itself"):
+        export_endpoint(adapter, {}, adapter=str(adapter))
+    with pytest.raises(errors.InvalidInput, match=r"has no adapter_config\.json"):
+        export_endpoint(out, {}, adapter=str(tiny_llama))
+    shutil.rmtree(adapter)
+
+    handler = EndpointHandler(tiny_llama, dtype="float32", compiled=False, **exported_handler(out).SETTINGS)
+    state = handler({"inputs": [IDS], "parameters": {"mode": "embed"}})["hidden"][0]
+    handler.close()
+    with torch.no_grad():
+        expected = adapted(torch.tensor([IDS]), output_hidden_states=True).hidden_states[-1][0, -1]
+    assert difference(state, expected) <= TOLERANCE < difference(state, Stock.of(tiny_llama).states(IDS)[-1][-1])
+    assert not list(out.rglob("optimizer.pt"))
+    export_endpoint(out, {}, overwrite=True)
+    assert exported_handler(out).SETTINGS == {} and contents(out / "lasttoken-adapter") == {}
 
 
 def test_exporting_again_changes_nothing(tmp_path):

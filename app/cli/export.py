@@ -7,13 +7,13 @@ import typer
 
 from ..errors import InvalidInput
 from ..schemas import parse
-from ..settings import Settings
+from ..settings import Settings, holds_model
 from .options import options_from
 
 
 def register(app: typer.Typer) -> None:
     @app.command("export-endpoint")
-    @options_from(Settings, only=["data_dir"])
+    @options_from(Settings, only=["data_dir", "adapter"])
     def export(
         folder: Annotated[Path, typer.Argument(metavar="DIR", help="The model's repository, or a new folder.")],
         verifier: Annotated[
@@ -26,13 +26,16 @@ def register(app: typer.Typer) -> None:
         from ..export import export_endpoint
         from ..verifiers.verifier import Verifiers
 
-        trained = Verifiers(parse(Settings, values).data_dir / "verifiers")
+        settings = parse(Settings, values)
+        trained = Verifiers(settings.data_dir / "verifiers")
         for name in verifier or []:
             trained.get(name)  # refuses an unknown or damaged one
         try:
-            export_endpoint(folder, {name: trained.folder / name for name in verifier or []}, overwrite)
+            export_endpoint(
+                folder, {name: trained.folder / name for name in verifier or []}, overwrite, settings.adapter
+            )
         except OSError as error:
             raise InvalidInput(f"Cannot export to {folder}: {error}") from None
-        typer.echo(f"Exported to {folder}")
-        if not (folder / "config.json").is_file():
+        typer.echo(f"Exported to {folder}" + (f", with the adapter {settings.adapter}" if settings.adapter else ""))
+        if not holds_model(folder):
             typer.echo("It holds no config.json: upload these files to the repository with the model's weights.")
