@@ -122,7 +122,10 @@ class Checkpoint:
         if config.model_type == "gemma3n":  # its vision tower needs timm to be built, only to be dropped
             kept = ("hidden_size", "rms_norm_eps", "vocab_offset", "vocab_size")
             sizes = {name: getattr(config.vision_config, name) for name in kept}
-            config.vision_config = SiglipVisionConfig(num_hidden_layers=0, num_attention_heads=1, **sizes)
+            vars(config)["vision_config"] = SiglipVisionConfig(num_hidden_layers=0, num_attention_heads=1, **sizes)
+        text_config = config.get_text_config(decoder=True)
+        if getattr(text_config, "use_bidirectional_attention", None) == "vision":  # a mask that text never meets
+            text_config.use_bidirectional_attention = None
         return config
 
     def _check_fit(self, dtype: torch.dtype) -> None:

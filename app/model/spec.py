@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 REDUCED_TOKENS = 12
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
+_UNSTATED_CONTEXT = 2**16  # for models with no positions of their own
 
 # Lengths past which a forward behaves differently, by the names that configs and modules keep them under.
 _BOUNDARIES = (
     *("sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "local_attention"),
     *("original_max_position_embeddings", "floor_scale", "index_topk", "keep_window_size"),
+    *("indexer_budget", "token_budget", "sliding_window_size", "log_scaling_n_floor"),
 )
 # Other settings that change the states and leave the weights' shapes alone. Stored fingerprints depend on this list.
 _CONSTANTS = (
@@ -108,6 +111,11 @@ def _plain(value: Any) -> Any:
     return float(value) if isinstance(value, int) else value
 
 
+def context_length(config: Any) -> int:
+    stated = (getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS)
+    return next((length for length in stated if length > 0), _UNSTATED_CONTEXT)
+
+
 def rope_switch(config: Any) -> int | None:
     """Dynamic RoPE has none, since it switches only past the context."""
     switching = (rope for rope in _ropes(config) if rope.get("rope_type") == "longrope")
@@ -116,7 +124,8 @@ def rope_switch(config: Any) -> int | None:
 
 @contextmanager
 def reduced(model: Any) -> Iterator[None]:
-    """Meanwhile every boundary of the model lies within `REDUCED_TOKENS`, where a short text crosses it."""
+    """Meanwhile every boundary within the context lies at `REDUCED_TOKENS`, where a short text crosses it."""
+    context = context_length(model.config.get_text_config(decoder=True))
     configs = {id(config): config for module in model.modules() if (config := vars(module).get("config"))}.values()
     holders: list[Any] = [
         *map(vars, model.modules()),
@@ -126,7 +135,7 @@ def reduced(model: Any) -> Iterator[None]:
     with ExitStack() as restore:
         for holder in holders:
             for name in _BOUNDARIES:
-                if type(size := holder.get(name)) is int and size > REDUCED_TOKENS:
+                if type(size := holder.get(name)) is int and REDUCED_TOKENS < size < context:
                     restore.callback(holder.__setitem__, name, size)
                     holder[name] = REDUCED_TOKENS
         yield

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...model.spec import context_length
 from ...model.text import TextCodec
 from ..protocol import BEFORE_NORM, EngineFacts
 from .engine import LocalEngine
@@ -16,9 +17,6 @@ from .runners.choice import choose_runner
 from .scheduling.memory import Memory
 from .scheduling.scheduler import Scheduler
 from .sizing import store_sizes
-
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
-_UNSTATED_CONTEXT = 2**16  # for models with no positions of their own
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,7 @@ def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCod
     rows = options.max_batch_rows
     choice = choose_runner(load_model, options.runner, options.kernels, rows if options.cuda_graphs else 0)
     forward = choice.forward
-    stated = (getattr(forward.config, name, None) or 0 for name in _CONTEXT_FIELDS)
-    context = next((length for length in stated if length > 0), _UNSTATED_CONTEXT)
+    context = context_length(forward.config)
     max_tokens = options.max_batch_tokens or (512 if forward.devices == ["cpu"] else 4096)
     blocks, slots = store_sizes(choice.token_bytes, choice.state_bytes, context, rows, options.kv_cache_mb)
     choice.runner.allocate(choice.spec, blocks, slots)

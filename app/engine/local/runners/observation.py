@@ -49,6 +49,10 @@ class _Mask:
     size: int | None
     device: Any
 
+    def __getitem__(self, _: Any) -> "_Mask":
+        """Gemma 4 slices it to the queries that it keeps, which here are all of them."""
+        return self
+
     @cached_property
     def reach(self) -> dict[str, int]:
         """Asks the mask's own function which keys a query sees, on either side of its size and far past it."""

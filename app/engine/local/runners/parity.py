@@ -23,7 +23,7 @@ from .observation import observe
 # (prompt, fed one by one, answers, the step at which it arrives). The first two share a length, for runners that cannot
 # pad, and a block, for prefix reuse. The third crosses each boundary as it decodes, and joins the others late.
 _SHAPES = ((21, 4, 2, 0), (21, 2, 1, 0), (REDUCED_TOKENS - 1, 4, 1, 1), (15, 1, 1, 1))
-_SHARED_TOKENS = 17
+_SHARED_TOKENS, _DISTINCT_TOKENS = 17, 16
 _LOGITS = -2
 _FLOORS = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _MARGIN = 4
@@ -37,7 +37,9 @@ class Parity:
     """Errors are relative to each vector's length. The tolerance follows stock's own batched-against-solo error."""
 
     def __init__(self, forward: Forward) -> None:
-        draw, vocabulary = random.Random(0), range(forward.config.vocab_size)
+        # Tokens recur, as in real text, so that a choice among equal keys shows.
+        draw = random.Random(0)
+        vocabulary = draw.choices(range(forward.config.vocab_size), k=_DISTINCT_TOKENS)
         self._texts = [draw.choices(vocabulary, k=prompt + fed) for prompt, fed, *_ in _SHAPES]
         self._texts[1][:_SHARED_TOKENS] = self._texts[0][:_SHARED_TOKENS]
         self._layers = sorted({forward.layers[0], forward.layers[len(forward.layers) // 2], forward.depth})
