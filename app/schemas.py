@@ -154,7 +154,6 @@ class Message(Strict):
     neutral_values: ClassVar[Neutral] = {
         "function_call": [],
         "audio": [],
-        "refusal": [""],
         "prefix": [False],
         "type": ["text", "message"],
         **{name: [[]] for name in ("annotations", "images", "thinking_blocks", "reasoning_details", "reasoning_items")},
@@ -170,6 +169,8 @@ class Message(Strict):
 
     @classmethod
     def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if refusal := data.pop("refusal", None):  # it is what the assistant said
+            data["content"] = data.get("content") or refusal
         if "reasoning" in data:
             data.setdefault("reasoning_content", data.pop("reasoning"))
         return {"content": ""} | data if data.get("role") == "assistant" else data
@@ -310,10 +311,12 @@ class Parameters(TemplateOptions, SamplingOptions):
         "num_beams": [1],
     }
 
-    mode: Literal["generate", "embed"] = Field("generate", description="embed returns the state of the given text.")
+    mode: Literal["generate", "embed", "answer"] = Field(
+        "generate", description="embed returns the state of the given text; answer, one answer or an abstention."
+    )
     max_new_tokens: Integer = Field(16384, ge=0, description="Bounded by the room left in the context.")
     max_length: Integer = Field(32768, ge=1, description="embed keeps the first so many tokens.")
-    n: Integer = Field(1, ge=1, description="Answers per input.")
+    n: Integer = Field(1, ge=1, description="Answers per input; in answer mode, the most that are drawn.")
     best_of: Integer = Field(1, ge=1, description="Draws so many, and returns the n with the best score or logprob.")
     chat: bool = Field(True, description="Wrap a string as a user turn. Unset, only if the model has a template.")
     enable_thinking: bool | None = Field(None, description="Handed to the chat template.")
@@ -331,6 +334,7 @@ class Parameters(TemplateOptions, SamplingOptions):
     logprobs: bool = Field(False, description="Of each generated token, before temperature and penalties.")
     return_prompt_state: bool = Field(False, description="Adds the state of each prompt's last token.")
     verifier: FilledText | None = Field(None, description="A trained verifier's name; adds score and best.")
+    accuracy: Number | None = Field(None, gt=0, le=1, description="answer only: this share of given answers is right.")
     do_sample: bool | None = Field(None, description="true with no temperature means temperature 1.")
     details: bool = Field(False, description="Adds text-generation details for a single string.")
     return_full_text: bool = Field(False, description="generated_text starts with the input.")
@@ -353,10 +357,16 @@ class Parameters(TemplateOptions, SamplingOptions):
 
     @model_validator(mode="after")
     def _fit_the_mode(self) -> Self:
-        if self.mode == "generate" and self.answers is not None:
+        if self.mode != "embed" and self.answers is not None:
             raise ValueError('answers needs "mode": "embed"')
         if self.every > 1 and self.position != "all":
             raise ValueError('every needs "position": "all"')
+        if self.mode != "answer" and self.accuracy is not None:
+            raise ValueError('accuracy needs "mode": "answer"')
+        if self.mode == "answer" and not self.verifier:
+            raise ValueError("answer mode needs a verifier")
+        if self.mode == "answer" and self.best_of > 1:
+            raise ValueError("answer mode picks the best by itself: use n for the most samples, not best_of")
         if self.mode == "embed" and self.drawn > 1:
             name = "n" if self.n > 1 else "best_of"
             raise ValueError(f"{name} must be 1 in embed mode, where each input has one state")
@@ -405,6 +415,10 @@ Vector = list[float] | str
 class PredictReply(BaseModel):
     """Lists are flat, with `n` rows per input, grouped by input."""
 
+    answer: list[str | None] | None = Field(None, description="answer mode, with a row per input: null abstains.")
+    confidence: list[float | None] | None = Field(None, description="answer mode: what accuracy sets a threshold on.")
+    samples: list[int] | None = Field(None, description="answer mode: the candidates that were drawn.")
+    tokens_spent: list[int] | None = Field(None, description="answer mode: generated in all of them.")
     generated: list[str] | None = Field(None, description="Absent in embed mode.")
     hidden: list[Vector | list[Vector]] = Field(description="With position all, a list of vectors for each row.")
     n_tokens: list[int] = Field(description="Generated tokens with the end token; in embed mode, tokens read.")
@@ -425,6 +439,7 @@ class PredictReply(BaseModel):
     logprobs: list[list[float]] | None = None
     greedy: list[bool] | None = Field(None, description="embed with logprobs: every scored token was the likeliest.")
     score: list[float | None] | None = Field(None, description="The verifier's; null for a row that was cut off.")
+    unfamiliar: list[Literal[0, 1]] | None = Field(None, description="1 for a state unlike the verifier's training.")
     best: list[int] | None = Field(None, description="For each input, its best row, counted from 0 to n - 1.")
     warning: str | None = None
     generated_text: str | None = Field(None, description="For a single string, as InferenceClient expects.")

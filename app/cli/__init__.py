@@ -4,7 +4,7 @@ import typer
 
 from ..errors import LasttokenError
 from ..system import prepare_threads
-from . import evaluate, export, invert, jobs, serve
+from . import answer, evaluate, export, invert, jobs, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -14,7 +14,7 @@ def _commands() -> None:
     """Serve a language model's answers with the exact last-token hidden state behind them."""
 
 
-for _module in (serve, jobs, invert, evaluate, export):
+for _module in (serve, jobs, answer, invert, evaluate, export):
     _module.register(app)
 
 

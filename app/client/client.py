@@ -44,6 +44,11 @@ class Client:
         parameters = {"encoding": "base64", **options, "mode": "embed"}
         return read_result(self.predict({"inputs": inputs, "parameters": parameters}))
 
+    def answer(self, questions: Inputs, verifier: str, accuracy: float | None = None, **options: Any) -> Result:
+        """One answer to each bare question, or None where the verifier cannot vouch for it at this accuracy."""
+        own = {"mode": "answer", "verifier": verifier, "accuracy": accuracy}
+        return read_result(self.predict({"inputs": questions, "parameters": {"encoding": "base64", **options, **own}}))
+
     def predict(self, body: Mapping[str, Any]) -> Body:
         """The reply that one `/predict` request would give, however many parts it takes."""
         whole = json.loads(to_json({"priority": self._priority, **body}))  # arrays and tuples become lists

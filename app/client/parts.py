@@ -58,6 +58,8 @@ class Parts:
 def join(replies: list[Body]) -> Body:
     """Every list in a reply has one entry per row or per input; all else describes the model."""
     whole = dict(replies[0])
+    if warnings := dict.fromkeys(reply["warning"] for reply in replies if "warning" in reply):
+        whole["warning"] = " ".join(warnings)  # an input of a later part may be the cause
     for key, value in whole.items():
         if isinstance(value, list):
             whole[key] = [entry for reply in replies for entry in reply[key]]

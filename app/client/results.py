@@ -44,6 +44,11 @@ class Result:
     best: list[int] | None
     warning: str | None
     positions: list[list[int]] | None = None
+    unfamiliar: list[int] | None = None
+    answer: list[str | None] | None = None
+    confidence: list[float | None] | None = None
+    samples: list[int] | None = None
+    tokens_spent: list[int] | None = None
 
 
 def read_result(reply: Body) -> Result:

@@ -16,9 +16,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentResponseGenerator
 
-from ..errors import LoadFailed, Unavailable
+from ..errors import InvalidInput, LoadFailed, NotFound, Unavailable
 from ..ray_connection import TOKEN_CPU
 from ..settings import Settings
+from ..verifiers.verifier import check_name
 from .placement import place
 from .replica import Replica
 
@@ -85,6 +86,17 @@ class Deployment:
 
     def tokenizer_info(self) -> dict[str, Any]:
         return self.ask_each("tokenizer_info")[0]
+
+    def verifiers(self) -> list[dict[str, Any]]:
+        return self.ask_each("verifiers")[0]
+
+    def verifier(self, name: str) -> dict[str, Any]:
+        described = {each["name"]: each for each in self.verifiers()}
+        if check_name(name) not in described:
+            raise NotFound(f"No verifier is named {name}; there are: {', '.join(described) or 'none'}")
+        if "error" in described[name]:
+            raise InvalidInput(described[name]["error"])
+        return described[name]
 
     def clear_prefix_cache(self) -> None:
         self.ask_each("clear_prefix_cache")

@@ -63,6 +63,9 @@ class Replica:
     async def tokenizer_info(self) -> dict[str, Any]:
         return self._service.tokenizer_info()
 
+    async def verifiers(self) -> list[dict[str, Any]]:
+        return await asyncio.to_thread(self._service.verifiers)
+
     async def metrics(self) -> tuple[int, list[Metric]]:
         return _rank(), self._gateway.metrics.families()
 

@@ -14,7 +14,7 @@ from .gateway import Gateway
 from .keys import require_api_key
 from .openapi import DocumentedApp
 from .request_log import RequestLog
-from .routers import embed, openai, operations, predict, tokenizer
+from .routers import embed, openai, operations, predict, tokenizer, verifiers
 
 
 def create_app(gateway: Gateway, admin: Admin | None) -> FastAPI:
@@ -30,7 +30,7 @@ def create_app(gateway: Gateway, admin: Admin | None) -> FastAPI:
         app.add_exception_handler(kind, failures.respond)
 
     keyed, errors = [Depends(require_api_key)], _errors(failures.Error)
-    for router in (predict.router, embed.router, tokenizer.router, operations.router):
+    for router in (predict.router, embed.router, tokenizer.router, verifiers.router, operations.router):
         app.include_router(router, dependencies=keyed, responses=errors)
     app.include_router(openai.router, dependencies=keyed, responses=_errors(failures.OpenAIError))
     health_checks = [Depends(admin.check_data_dir)] if admin else []

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from itertools import groupby
 from math import inf
 from statistics import fmean
 from typing import Any
 
 from ..engine.protocol import Engine, Event, Failure, NewToken, RowEnd
-from ..errors import LasttokenError
 from .planning import Plan
 from .reply import build_reply
 from .results import Delta, Row
@@ -32,7 +32,7 @@ class Call:
         self._submitted_at = time.monotonic()
         self._tokens: list[list[NewToken]] = [[] for _ in range(len(plan.inputs) * plan.parameters.drawn)]
         self._ends: dict[int, RowEnd] = {}
-        self._error: LasttokenError | None = None
+        self._error: Exception | None = None
         self._rows: dict[int, Row] = {}
         self._streamed = dict.fromkeys(range(len(self._tokens)), 0)  # tokens handed out, for each unfinished row
         self._describers: dict[int, TokenDescriber] = {}
@@ -59,6 +59,9 @@ class Call:
         self.done.result()
         self._raise_failure()
         n, drawn, indices = self._plan.parameters.n, self._plan.parameters.drawn, range(len(self._tokens))
+        if len(self._plan.inputs) > len(self._plan.request.items):
+            spellings = groupby(indices, lambda index: self._plan.inputs[index].item)
+            return [self._row(max(group, key=self._likelihood)) for _, group in spellings]
         if drawn == n:
             return list(map(self._row, indices))
         ranked = (sorted(indices[first : first + drawn], key=self._merit, reverse=True) for first in indices[::drawn])
@@ -98,9 +101,12 @@ class Call:
                 case Failure():
                     self._error = event.error
         if self._error or len(self._ends) == len(self._tokens):
-            self.done.set_result(None)
+            self._engine_is_done()
         if self._on_progress:
             self._on_progress()
+
+    def _engine_is_done(self) -> None:
+        self.done.set_result(None)
 
     def _describer(self, index: int) -> TokenDescriber:
         if index not in self._describers:
@@ -112,6 +118,9 @@ class Call:
         if self._plan.verifier:
             return -inf if (score := self._row(index).score) is None else score
         return fmean([new.logprob.logprob for new in self._tokens[index] if new.logprob] or [0])
+
+    def _likelihood(self, index: int) -> float:
+        return sum(scored.logprob for scored in self._ends[index].prompt_logprobs)
 
     def _raise_failure(self) -> None:
         if self._error:

@@ -8,7 +8,7 @@ from ..settings import Settings
 
 def check_limits(request: PredictRequest, settings: Settings, width: int) -> None:
     parameters, inputs = request.parameters, len(request.items)
-    rows = inputs * parameters.drawn
+    rows = inputs * (1 + len(parameters.stop) if parameters.answers else parameters.drawn)  # each end is tried
     states = rows * (1 + len(parameters.layers)) + inputs * parameters.return_prompt_state
     sizes = (
         ("inputs", inputs, "inputs", "max_inputs"),

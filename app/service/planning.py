@@ -8,7 +8,7 @@ from ..model.text import TextCodec
 from ..schemas import AnyPosition, Position, PredictRequest, input_seeds
 from ..verifiers.verifier import Verifier
 from .options import Samplings
-from .prompts import PromptEncoder
+from .prompts import PromptEncoder, Spelling
 from .results import Extras, Token
 
 
@@ -19,6 +19,7 @@ class PlannedInput:
     prompt: Prompt  # in embed mode it goes on with the answer
     prompt_ids: list[int]
     known_positions: dict[Position, int]
+    item: int  # which of the request's inputs: a supplied answer may be read in several spellings
     cut: bool = False
     described: list[Token] = field(default_factory=list)  # its scored tokens, once a row has asked for them
 
@@ -48,10 +49,11 @@ class Plan:
         self.request = request
         self.parameters = parameters = request.parameters
         self.extras = extras or Extras()
-        self.lists_tokens = parameters.details or (parameters.logprobs and extras is not None)
+        self.lists_tokens = parameters.details or (parameters.logprobs and extras is not None and not extras.voting)
         self.codec = codec
         self.facts = facts
         self.verifier = verifier
+        self.warnings = list(self.extras.warnings)
 
         self.last_layer = engine_layer(facts, -1, parameters.final_norm, "parameters.final_norm")
         self.more_layers = {layer: engine_layer(facts, layer, parameters.final_norm) for layer in parameters.layers}
@@ -63,6 +65,10 @@ class Plan:
             self.verifier_layer = engine_layer(facts, verifier.layer, verifier.final_norm, "parameters.verifier")
             layers.add(self.verifier_layer)
             self._positions.add(verifier.position)
+        if verifier and verifier.promise and self.extras.voting:
+            self.promise_layer = engine_layer(facts, -1, verifier.final_norm, "parameters.verifier")
+            layers.add(self.promise_layer)
+            self._positions.add("prompt")
         self._layers = tuple(layers)
 
         for name, values in (("answers", parameters.answers), ("seed", parameters.seed)):
@@ -81,14 +87,17 @@ class Plan:
         for index, item in enumerate(request.items):
             name = f"inputs[{index}]" if request.items is request.inputs else "inputs"
             prompt = self._encoder.encode(item, name)
-            plan_input = self._generate if parameters.mode == "generate" else self._embed
-            self.inputs.append(plan_input(prompt, index, name))
+            if parameters.mode == "generate":
+                self.inputs.append(self._generate(prompt, index, name))
+                continue
+            answers = self._spellings(prompt, index)
+            self.inputs += [self._embed(prompt, each, index, name, len(answers) > 1) for each in answers]
         prompts = tuple(planned.prompt for planned in self.inputs)
         self.engine_request = Request(prompts, parameters.drawn, request.priority == "bulk", request.stream)
 
     @property
     def warning(self) -> str | None:
-        warnings = sorted(self._encoder.warnings)
+        warnings = [*self.warnings, *sorted(self._encoder.warnings)]
         if self.verifier and self.verifier.dtype != self.facts.dtype:
             warnings.append(
                 f"The verifier {self.parameters.verifier} was trained on {self.verifier.dtype} states, "
@@ -105,7 +114,8 @@ class Plan:
             )
         sampling = self._samplings.of(prompt, room)
         ranked_by_logprob = parameters.best_of > parameters.n and not self.verifier
-        scored_from = len(prompt) if parameters.logprobs or parameters.details or ranked_by_logprob else None
+        scored = parameters.logprobs or parameters.details or ranked_by_logprob or self.extras.voting
+        scored_from = len(prompt) if scored else None
         known: dict[Position, int] = {"prompt": len(prompt) - 1}
         if not sampling.max_new_tokens:
             known["mean"] = known["prompt"]
@@ -119,13 +129,20 @@ class Plan:
             top_logprobs=self.extras.top_logprobs,
         )
         seed = self._seeds[index] if self._seeds else None
-        return PlannedInput(Prompt(tuple(prompt), sampling, wanted, seed), prompt, known)
+        return PlannedInput(Prompt(tuple(prompt), sampling, wanted, seed), prompt, known, index)
 
-    def _embed(self, prompt: list[int], index: int, name: str) -> PlannedInput:
-        parameters, item, tokens = self.parameters, self.request.items[index], prompt
-        if parameters.answers is not None:
-            answer = parameters.answers[index]
-            tokens = prompt + self._encoder.encode_answer(item, prompt, answer, f"parameters.answers[{index}]")
+    def _spellings(self, prompt: list[int], index: int) -> list[Spelling]:
+        """A verifier knows how its answers were generated, so a request need not say it."""
+        parameters, verifier = self.parameters, self.verifier
+        if parameters.answers is None:
+            return [Spelling([])]
+        stops = parameters.stop or (verifier.recipe.stop if verifier and verifier.recipe else [])
+        trimmed = bool(verifier and verifier.trained_on == "generated answers")
+        item, field = self.request.items[index], f"parameters.answers[{index}]"
+        return self._encoder.spellings(item, prompt, parameters.answers[index], stops, trimmed, field)
+
+    def _embed(self, prompt: list[int], answer: Spelling, index: int, name: str, ranked: bool) -> PlannedInput:
+        parameters, item, tokens = self.parameters, self.request.items[index], prompt + answer.tokens
         limit = min(parameters.max_length, parameters.truncate or self.facts.context, self.facts.context)
         cut = len(tokens) > limit
         if cut and self.extras.refuse_cut:
@@ -139,6 +156,8 @@ class Plan:
             "prompt": prompt_length - 1,
             "text": self._text_position(tokens, prompt_length if answered else 1),
         }
+        if answer.text_tokens is not None:
+            known["text"] = min(len(prompt) + answer.text_tokens, len(tokens)) - 1
         start = prompt_length if answered else 0
         if start == len(tokens):
             known["mean"] = known["prompt"]
@@ -146,10 +165,10 @@ class Plan:
             layers=self._layers,
             positions=self._among(known),
             span=self._span(start, len(tokens) - start),
-            logprobs_from=(prompt_length if answered else 1) if parameters.logprobs else None,
+            logprobs_from=(prompt_length if answered else 1) if parameters.logprobs or ranked else None,
             top_logprobs=1,
         )
-        return PlannedInput(Prompt(tuple(tokens), wanted=wanted), tokens[:prompt_length], known, cut)
+        return PlannedInput(Prompt(tuple(tokens), wanted=wanted), tokens[:prompt_length], known, index, cut)
 
     def _among(self, known: dict[Position, int]) -> frozenset[int]:
         return frozenset(index for position, index in known.items() if position in self._positions)

@@ -1,12 +1,21 @@
 """From an input as the user wrote it to the token ids that the model reads."""
 
-from typing import Any
+from itertools import takewhile
+from operator import eq
+from typing import Any, NamedTuple
 
 from ..errors import InvalidInput, one_line
 from ..model.text import TextCodec
 from ..schemas import Message, Parameters, TextPart
 
 _NO_TOOLS = "not supported by this model, whose tokenizer declares no response_template with tool_calls"
+
+
+class Spelling(NamedTuple):
+    """A supplied answer, as the tokens that generating it would have left."""
+
+    tokens: list[int]
+    text_tokens: int | None = None  # where a stop string ends it: those wholly inside its text
 
 
 class PromptEncoder:
@@ -52,20 +61,40 @@ class PromptEncoder:
         closing = self._codec.closing[-limit:] if appended else []
         return tokens[: limit - len(closing)] + closing
 
-    def encode_answer(self, item: Any, prompt: list[int], answer: str | list[int], field: str) -> list[int]:
-        """The tokens that generating this answer would have left, the end token included."""
+    def spellings(
+        self, item: Any, prompt: list[int], answer: str | list[int], stops: list[str], trimmed: bool, field: str
+    ) -> list[Spelling]:
+        """The ways in which generating this answer may have gone, each with its end.
+
+        A text does not show whether an end token or a stop string closed it, nor if `trimmed` a space that opened it.
+        """
         codec = self._codec
-        if isinstance(answer, str):
-            # Alone, some tokenizers would open the answer with a space that the model never wrote.
-            behind = codec.decode_known(prompt[-1:])
-            lead, ids = codec.encode(behind, False), codec.encode_enough(behind + answer, False, self._context, field)
-            if ids[: len(lead)] != lead:
-                lead, ids = [], codec.encode_enough(answer, False, self._context, field)
-            in_chat = codec.has_template and (self._parameters.chat or isinstance(item[0], Message))
-            end = codec.turn_end if in_chat else codec.text_end
-            answer = ids[len(lead) :] + ([] if end is None else [end])
-        codec.check(answer, field)
-        return answer
+        if not isinstance(answer, str):
+            codec.check(answer, field)
+            return [Spelling(answer)]
+        in_chat = codec.has_template and (self._parameters.chat or isinstance(item[0], Message))
+        end = codec.turn_end if in_chat else codec.text_end
+        behind = codec.decode_known(prompt[-1:])
+        lost_space = trimmed and answer[:1].strip() and behind[-1:].strip()
+        found = []
+        for text in (answer, f" {answer}") if lost_space else (answer,):
+            written = next((stop for stop in stops if text.endswith(stop)), "")
+            text = text.removesuffix(written)
+            bare = self._continuation(behind, text, field)
+            found += [] if written else [Spelling(bare + ([] if end is None else [end]))]
+            for stop in [written] if written else dict.fromkeys(stops):
+                stopped = self._continuation(behind, text + stop, field)
+                shared = sum(1 for _ in takewhile(bool, map(eq, bare, stopped)))
+                found.append(Spelling(stopped, shared))
+        for each in found:
+            codec.check(each.tokens, field)
+        return found
+
+    def _continuation(self, behind: str, text: str, field: str) -> list[int]:
+        """Alone, some tokenizers would open the text with a space that the model never wrote."""
+        codec = self._codec
+        lead, ids = codec.encode(behind, False), codec.encode_enough(behind + text, False, self._context, field)
+        return ids[len(lead) :] if ids[: len(lead)] == lead else codec.encode_enough(text, False, self._context, field)
 
     def _gets_special_tokens(self, item: Any) -> bool:
         """Only a raw string does: a template writes its own."""

@@ -49,6 +49,8 @@ def build_reply(plan: Plan, rows: list[Row], arrays: bool) -> dict[str, Any]:
             reply["greedy"] = [row.greedy for row in rows]
     if plan.verifier:
         reply["score"], reply["best"] = [row.score for row in rows], best_rows(rows, parameters.n)
+    if rows[0].unfamiliar is not None:
+        reply["unfamiliar"] = [row.unfamiliar for row in rows]
     if plan.warning:
         reply["warning"] = plan.warning
     if generating and isinstance(prompt := plan.request.inputs, str):

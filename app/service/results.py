@@ -17,6 +17,18 @@ class Extras:
     top_logprobs: int = 0  # alternatives kept beside each scored token
     prompt_logprobs: bool = False  # score the prompt too, for OpenAI's echo
     refuse_cut: bool = False  # the reply has no place for a flag, so an embed input that is too long is an error
+    voting: bool = False  # each row keeps what answer mode's policy reads
+    warnings: tuple[str, ...] = ()  # for the reply, beside the plan's own
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What answer mode made of a question."""
+
+    answer: str | None
+    confidence: float | None  # None where every candidate was cut off
+    samples: int
+    tokens_spent: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,9 @@ class Row:
     tokens: list[Token] = field(default_factory=list)  # filled for `details`, and for `logprobs` with Extras
     prompt_tokens: list[Token] = field(default_factory=list)  # filled for Extras.prompt_logprobs
     score: float | None = None  # a verifier's
+    unfamiliar: int | None = None  # None unless a verifier knows its training states
+    promise: float = 0  # for Extras.voting: the logit, by the prompt's state, of any sample being right
+    decision: Decision | None = None
 
     @property
     def hit_cap(self) -> int:

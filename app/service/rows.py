@@ -49,7 +49,7 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
     if parameters.mode == "generate":
         assert end.reason != "pruned"
         row.n_tokens, row.finish_reason = len(tokens), end.reason
-        if parameters.logprobs:
+        if parameters.logprobs or plan.extras.voting:
             row.logprobs = [new.logprob.logprob for new in tokens if new.logprob]
     elif parameters.logprobs:
         row.logprobs = [scored.logprob for scored in end.prompt_logprobs]
@@ -63,8 +63,12 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
             each = zip(sent, _prompt_texts(plan, index), (None, *end.prompt_logprobs), strict=True)
             planned.described = [_token(plan.codec, *token) for token in each]
         row.prompt_tokens = planned.described
-    if plan.verifier and not row.hit_cap:
-        row.score = float(plan.verifier.score(states_at(plan.verifier.position)[plan.verifier_layer][None])[0])
+    if verifier := plan.verifier:
+        read = states_at(verifier.position)[plan.verifier_layer][None]
+        row.score = None if row.hit_cap else float(verifier.score(read)[0])
+        row.unfamiliar = None if (flags := verifier.unfamiliar(read)) is None else int(flags[0])
+        if plan.extras.voting and verifier.promise:
+            row.promise = float(verifier.promise.logits(states_at("prompt")[plan.promise_layer][None])[0])
     return row
 
 

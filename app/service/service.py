@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from .. import __version__
@@ -11,7 +12,10 @@ from ..fingerprints import same_model
 from ..schemas import PredictRequest, parse
 from ..settings import Settings
 from ..verifiers.verifier import Verifier, Verifiers
+from .answering import AnswerCall
+from .asking import Asking
 from .call import Call
+from .departures import departure_warnings
 from .limits import check_limits, check_token_states
 from .model import open_model
 from .planning import Plan
@@ -68,6 +72,18 @@ class Service:
             "chat_template": tokenizer.get_chat_template() if self.text.has_template else None,
         }
 
+    def verifiers(self) -> list[dict[str, Any]]:
+        described = []
+        for name in self._verifiers.names():
+            try:
+                described.append(self.verifier(name))
+            except InvalidInput as error:
+                described.append({"name": name, "recipe": None, "quality": None, "accuracies": [], "error": str(error)})
+        return described
+
+    def verifier(self, name: str) -> dict[str, Any]:
+        return {"name": name, **self._verifier(name, field=None).describe()}
+
     def stats(self) -> EngineStats:
         return self._engine.stats()
 
@@ -78,8 +94,10 @@ class Service:
         check_limits(request, self.settings, self._facts.width)
         if self.stats().open_requests >= self.settings.max_queue:
             raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
-        plan = Plan(request, extras, self.text, self._facts, self._verifier(request.parameters.verifier))
-        check_token_states(plan.engine_request, self.settings, self._facts.width)
+        verifier = self._verifier(name) if (name := request.parameters.verifier) else None
+        if verifier and request.parameters.mode == "answer":
+            return self._answer(request, extras or Extras(), verifier, on_progress)
+        plan = self._plan(request, extras, verifier, departure_warnings(request, verifier, self.text))
         return Call(plan, self._engine, self._identity, on_progress)
 
     def predict(self, body: Any) -> dict[str, Any]:
@@ -100,14 +118,31 @@ class Service:
     def close(self) -> None:
         self._close()
 
-    def _verifier(self, name: str | None) -> Verifier | None:
-        if name is None:
-            return None
+    def _plan(
+        self, request: PredictRequest, extras: Extras | None, verifier: Verifier | None, warnings: list[str]
+    ) -> Plan:
+        plan = Plan(request, extras, self.text, self._facts, verifier)
+        check_token_states(plan.engine_request, self.settings, self._facts.width)
+        plan.warnings += warnings
+        return plan
+
+    def _answer(
+        self, request: PredictRequest, extras: Extras, verifier: Verifier, on_progress: Callable[[], None] | None
+    ) -> Call:
+        asking, extras = Asking(request, verifier, self.text), replace(extras, voting=True)
+        check_limits(asking.whole, self.settings, self._facts.width)
+
+        def plan(number: int, questions: list[int]) -> Plan:
+            return self._plan(asking.round(number, questions), extras, verifier, asking.warnings)
+
+        return AnswerCall(asking, plan, self._engine, self._identity, on_progress)
+
+    def _verifier(self, name: str, field: str | None = "parameters.verifier") -> Verifier:
         verifier = self._verifiers.get(name)
         if not same_model(verifier.fingerprint, self._identity["fingerprint"]):
             raise InvalidInput(
                 f"{name} was trained for another model ({verifier.model}, fingerprint "
                 f"{verifier.fingerprint}); this one has the fingerprint {self._identity['fingerprint']}",
-                "parameters.verifier",
+                field,
             )
         return verifier

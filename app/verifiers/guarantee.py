@@ -38,7 +38,8 @@ class Guarantee(BaseModel):
         best = f"at most {self.best:g}" if self.best else "no level"
         raise InvalidInput(
             f"{accuracy:g} cannot be promised: the verifier's {self.questions} calibration questions support {best}. "
-            + self._remedy(accuracy)
+            + self._remedy(accuracy),
+            "parameters.accuracy",
         )
 
     def offers(self) -> list[dict[str, float]]:

@@ -1,5 +1,6 @@
 """How a verifier's training answers were asked for. Its scores hold for answers that are asked for in the same way."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -61,6 +62,12 @@ class Recipe(SamplingOptions):
     def form(self, answer: str) -> str:
         """Answers of one form are the same answer."""
         return normal_form(after_reasoning(answer), self.grading) or answer
+
+    def wraps(self, text: str, inside: bool = False) -> bool:
+        """Whether the template was applied. With `inside`, the text may go on before and after it."""
+        parts = re.split(r"\{question\}|\{text\}", self.prompt_template or "")
+        ends = inside or (text.startswith(parts[0]) and text.endswith(parts[-1]))
+        return ends and all(part in text for part in parts)
 
     def input_for(self, prompt: str) -> str | list[dict[str, str]]:
         """A question that is already inside the template, as an input of `/predict`."""

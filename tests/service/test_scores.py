@@ -1,9 +1,13 @@
 """A verifier's scores on replies."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from lasttoken.errors import InvalidInput
+from lasttoken.verifiers.recipe import Recipe
+from lasttoken.verifiers.verifier import WEIGHTS
 from tests.support.models import END, save_tiny
 from tests.support.random_verifier import write_verifier
 from tests.support.services import ask, service_on
@@ -54,3 +58,23 @@ def test_a_verifier_for_another_model_is_refused_by_name(service):
 def test_another_precision_gets_a_warning(service):
     train(service, dtype="bfloat16")
     assert "bfloat16" in ask(service, "Hi", verifier="judge", max_new_tokens=1)["warning"]
+
+
+@pytest.mark.parametrize("position", ["final", "text", "mean"])
+def test_a_supplied_answer_gets_the_score_of_the_same_answer_generated(smol, tmp_path, monkeypatch, position):
+    """After the examples the model ends with the stop string, and in chat with its end token."""
+    monkeypatch.setattr(smol._verifiers, "folder", tmp_path)
+    plain = write_verifier(tmp_path / "judge", ask(smol, "Hi", mode="embed") | {"layer": 18, "position": position})
+    verifier = replace(plain, recipe=Recipe(stop=["\n"]), trained_on="generated answers")
+    (tmp_path / "judge" / WEIGHTS).write_bytes(verifier.to_bytes())
+    examples = "Q: Capital of Italy?\nA: Rome\nQ: Capital of France?\nA:"
+    for prompt, chat, ending in (
+        (examples, False, "stop_sequence"),
+        ("What is the capital of France?", True, "eos_token"),
+    ):
+        generated = ask(smol, prompt, chat=chat, stop="\n", max_new_tokens=12, verifier="judge")
+        (text,) = generated["generated"]
+        assert generated["finish_reason"] == [ending]
+        supplied = ask(smol, [prompt] * 2, mode="embed", chat=chat, answers=[text, text.strip()], verifier="judge")
+        assert supplied["token_ids"] == generated["token_ids"] * 2
+        assert supplied["score"] == pytest.approx(generated["score"] * 2, abs=1e-4)

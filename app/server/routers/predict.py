@@ -24,6 +24,8 @@ def predict(body: PredictRequest, service: "Service") -> Exchange:
     """Answers with their last-token states and cap flags or, in embed mode, the states of given texts."""
     if body.stream and body.parameters.mode == "embed":
         raise InvalidInput("embed mode generates nothing to stream", "stream")
+    if body.stream and body.parameters.mode == "answer":
+        raise InvalidInput("answer mode knows its answer only at the end, so it has no tokens to stream", "stream")
     if body.parameters.encoding == "safetensors":
         return Exchange(
             body, lambda call: Response(tensor_reply.pack(_reply(call)), media_type=tensor_reply.MEDIA_TYPE)

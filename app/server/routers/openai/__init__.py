@@ -13,6 +13,7 @@ from ....schemas import PredictRequest, parse
 from ....service.results import Extras
 from ...foreign import as_inputs
 from ...gateway import Exchange, gateway_of, json_route
+from .answers import answer_models, in_answer_mode, is_answer_model
 from .choices import ChatCompletion, Json, TextCompletion
 from .requests import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from .tools import tool_parameters
@@ -28,6 +29,8 @@ _STARTED = int(time.time())
 @json_route(router, "/completions", CompletionRequest, Json)
 def completions(body: CompletionRequest, service: "Service") -> Exchange:
     """Continues texts or token ids, with no chat template."""
+    if is_answer_model(body.model):
+        return _answer(body, as_inputs(body.prompt), service, TextCompletion, "prompt")
     scored = body.logprobs is not None
     request = _generation(body, as_inputs(body.prompt), chat=False, max_new_tokens=body.max_tokens, logprobs=scored)
     extras = Extras(top_logprobs=body.logprobs or 0, prompt_logprobs=body.echo and scored)
@@ -38,6 +41,8 @@ def completions(body: CompletionRequest, service: "Service") -> Exchange:
 @json_route(router, "/chat/completions", ChatRequest, Json)
 def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
     """Answers a conversation. Reasoning goes to reasoning_content and reasoning."""
+    if is_answer_model(body.model):
+        return _answer(body, body.messages, service, ChatCompletion, "messages")
     request = _generation(
         body,
         body.messages,
@@ -64,8 +69,9 @@ def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
     def reply(call: "Call") -> Json:
         native = call.reply(arrays=True)
         data = [{"object": "embedding", "index": at, "embedding": row} for at, row in enumerate(native["hidden"])]
-        for item, score in zip(data, native.get("score", ()), strict=False):
-            item["score"] = score
+        for key in native.keys() & {"score", "unfamiliar"}:
+            for item, value in zip(data, native[key], strict=True):
+                item[key] = value
         tokens = sum(native["n_tokens"])
         return {
             "object": "list",
@@ -87,21 +93,30 @@ def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
 
 @router.get("/models")
 def models(request: Request) -> Json:
-    """The one model that is served."""
-    return {"object": "list", "data": [_served_model(request)]}
+    """The one model that is served, then the names that stand for answer mode."""
+    gateway = gateway_of(request)
+    names = [gateway.settings.model, *answer_models(gateway.require_service())]
+    return {"object": "list", "data": list(map(_listed, names))}
 
 
 @router.get("/models/{id:path}")
 def model(id: str, request: Request) -> Json:
-    """The served model, by the id that the list gives."""
-    if id != (served := _served_model(request))["id"]:
-        raise NotFound(f"No model has the id {id!a:.80}; this server has {served['id']}")
-    return served
+    """A model, by the id that the list gives."""
+    gateway = gateway_of(request)
+    service, served = gateway.require_service(), gateway.settings.model
+    if id != served and id not in answer_models(service):
+        raise NotFound(f"No model has the id {id!a:.80}; this server has {served}")
+    return _listed(id)
 
 
-def _served_model(request: Request) -> Json:
-    name = gateway_of(request).require_service().settings.model
+def _listed(name: str) -> Json:
     return {"id": name, "object": "model", "created": _STARTED, "owned_by": "lasttoken"}
+
+
+def _answer(body: GenerationRequest, inputs: list[Any], service: "Service", kind: type, inputs_name: str) -> Exchange:
+    request, extras = in_answer_mode(body, inputs, service)
+    completion = partial(kind, body.model_copy(update={"verifier": request.parameters.verifier}), service)
+    return Exchange(request, lambda call: completion(call).reply(), completion, extras, inputs_name)
 
 
 def _effort(effort: str | None, codec: "TextCodec") -> Json:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....service.results import Delta, Row, Token, best_rows
 from ...foreign import as_inputs
+from .answers import REFUSAL, is_answer_model
 from .messages import Reader, reader_for
 from .requests import ChatRequest, CompletionRequest, GenerationRequest
 
@@ -35,7 +36,7 @@ class _Completion:
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.reply_object,
             "created": int(time.time()),
-            "model": service.settings.model,
+            "model": body.model if is_answer_model(body.model) else service.settings.model,
         }
 
     def reply(self) -> Json:
@@ -53,7 +54,11 @@ class _Completion:
         yield b"[DONE]"
 
     def _choice(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
-        content = self._content(index, text, tokens, ended)
+        if ended and ended.decision:
+            cost = {name: value for name, value in vars(ended.decision).items() if name != "answer"}
+            content: Json | None = self._answer(ended.decision.answer) | {"logprobs": None} | cost
+        else:
+            content = self._content(index, text, tokens, ended)
         if content is None:
             return None
         choice: Json = {"index": index, **content, "finish_reason": None}
@@ -64,10 +69,16 @@ class _Completion:
                 choice |= {"hidden": ended.hidden, "hit_cap": ended.hit_cap}
             if self._options.verifier:
                 choice["score"] = ended.score
+            if ended.unfamiliar is not None:
+                choice["unfamiliar"] = ended.unfamiliar
         return choice
 
     def _content(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
         """What the next piece of a row adds to its choice, or None while there is nothing to send."""
+        raise NotImplementedError
+
+    def _answer(self, answer: str | None) -> Json:
+        """A whole choice of answer mode."""
         raise NotImplementedError
 
     def _verdict(self) -> Json:
@@ -119,6 +130,9 @@ class TextCompletion(_Completion):
         }
         return {"text": text, "logprobs": logprobs}
 
+    def _answer(self, answer: str | None) -> Json:
+        return {"text": answer or "", "refusal": REFUSAL if answer is None else None}
+
 
 class ChatCompletion(_Completion):
     id_prefix = "chatcmpl"
@@ -153,6 +167,10 @@ class ChatCompletion(_Completion):
         if not (message or logprobs or ended):
             return None
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+
+    def _answer(self, answer: str | None) -> Json:
+        message = {"role": "assistant", "content": answer, "refusal": REFUSAL if answer is None else None}
+        return {"delta" if self._body.stream else "message": message}
 
 
 def _by_text(token: Token) -> dict[str, float | None]:

@@ -42,7 +42,7 @@ class _Request(Strict):
         "prompt_cache_options",
     }
 
-    model: Text | None = Field(None, description="Any name: the server has one model, and the reply names it.")
+    model: Text | None = Field(None, description="Any name for the served model, or answer:VERIFIER[@ACCURACY].")
     verifier: FilledText | None = Field(None, description="A trained verifier's name. Adds score and best.")
     add_special_tokens: bool = _as_in_predict("add_special_tokens")
 

@@ -1,0 +1,108 @@
+"""`lasttoken answer`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import Field
+
+from ..errors import InvalidInput
+from ..pipelines.collect.cells import Layout, as_name, as_text
+from ..pipelines.collect.source import TableSettings
+from ..pipelines.context import Context
+from ..pipelines.kinds import LOADING_SETTINGS, MODEL_SETTINGS
+from ..schemas import FilledText, Integer, Number, Seed, input_seeds, parse
+from ..settings import Settings
+from ..storage.files import explaining_disk_errors
+from ..storage.tables import Notes, Record, read_table
+from ..storage.tables.text import read_lines
+from .jobs import Url
+from .options import options_from
+from .progress import progress_bar
+
+QUESTIONS_PER_REQUEST = 64
+_IN_FLIGHT = 3  # a request's last rounds have few rows, and the next one fills the batch
+_PRINTED = ("answer", "confidence", "score", "unfamiliar", "samples", "tokens_spent", "generated")
+_OPERATORS = ("data_dir", "trust_remote_code", *MODEL_SETTINGS)
+
+
+class AnswerSettings(TableSettings):
+    verifier: FilledText = Field(description="A trained verifier's name.")
+    accuracy: Number | None = Field(None, gt=0, le=1, description="Abstain, so that this share of answers is right.")
+    n: Integer | None = Field(None, ge=1, description="The most samples per question. Default: the calibrated one.")
+    seed: Seed = Field(0, description="With the question's number, it fixes each sample.")
+
+
+def register(app: typer.Typer) -> None:
+    own = options_from(AnswerSettings, AnswerSettings.model_fields.keys() - {"choice_key"})
+    app.command()(options_from(Settings, _OPERATORS)(own(answer)))
+
+
+def answer(
+    file: Annotated[Path, typer.Argument(help="A table with the column question, or a .txt file with one a line.")],
+    url: Url = None,
+    **values: Any,
+) -> None:
+    """Answer each question of a file, or abstain. Prints one JSON object a line."""
+    operator = {name: values.pop(name) for name in _OPERATORS if name in values}
+    if url and (unused := [name for name in LOADING_SETTINGS if name in operator]):
+        raise InvalidInput(f"With url the server's own model is used, so {unused[0]} cannot be set")
+    settings, notes = parse(AnswerSettings, values), Notes()
+    with explaining_disk_errors():
+        questions = list(_read(file, settings, notes))  # a bad row fails now, not hours in
+    if not questions:
+        raise InvalidInput(f"{file} has no questions")
+    seeds, warnings = input_seeds(settings.seed, len(questions)), dict.fromkeys(notes.sentences())
+    parameters = settings.model_dump(include={"verifier", "accuracy", "n"}) | {"mode": "answer", "encoding": "base64"}
+
+    def ask(part: slice) -> tuple[slice, dict[str, Any]]:
+        inputs = [own["question"] for _, own in questions[part]]
+        try:
+            return part, context.predict({"inputs": inputs, "parameters": parameters | {"seed": seeds[part]}})
+        except InvalidInput as error:
+            if place := (error.field or "").removeprefix("inputs[").removesuffix("]"):
+                error.field = questions[part][int(place)][0] if place.isdecimal() else place.removeprefix("parameters.")
+            raise
+
+    parts = (slice(start, start + QUESTIONS_PER_REQUEST) for start in range(0, len(questions), QUESTIONS_PER_REQUEST))
+    given = samples = 0
+    output = sys.stdout  # a running bar would send prints to its own stream
+    with Context(parse(Settings, operator), url=url) as context, progress_bar("answer", output.isatty()) as bar:
+        for part, reply in context.map_shards(ask, parts, _IN_FLIGHT):
+            for row, (_, own) in enumerate(questions[part]):
+                line = own | {key: reply[key][row] for key in _PRINTED if key in reply}
+                print(json.dumps(line, ensure_ascii=False), file=output, flush=True)
+            given += sum(each is not None for each in reply["answer"])
+            samples += sum(reply["samples"])
+            warnings |= dict.fromkeys([reply["warning"]] if "warning" in reply else [])
+            bar.progress(min(part.stop, len(questions)), len(questions), "questions")
+    for warning in warnings:
+        typer.echo(f"Warning: {warning}", err=True)
+    typer.echo(f"Answered {given} of {len(questions)}, with {samples / len(questions):.1f} samples each.", err=True)
+
+
+def _read(file: Path, settings: AnswerSettings, notes: Notes) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each question's place, and the keys that open its line."""
+    layout = Layout(settings.columns)
+    reading = settings.reading(layout.paths("question"), layout.paths("id", "answers", "answer"), notes)
+    if file.suffix.lower() == ".txt":
+        lines = enumerate(map(str.strip, read_lines(file, reading.encoding)), 1)
+        yield from ((f"{file}, line {number}", {"question": line}) for number, line in lines if line)
+        return
+    for record in read_table(file, reading):
+        try:
+            yield record.where, _own_keys(record, layout)
+        except InvalidInput as error:
+            raise InvalidInput(f"{record.where}: {error}") from None
+
+
+def _own_keys(record: Record, layout: Layout) -> dict[str, str]:
+    if record.fault:
+        raise InvalidInput(record.fault)
+    cells = layout.cells(record)
+    if not (question := as_text("question", cells.get("question", ""))).strip():
+        raise InvalidInput('the question is missing or empty. The setting columns maps other names: {"question": "q"}')
+    return ({"id": as_name("id", cells["id"])} if "id" in cells else {}) | {"question": question}
