@@ -21,9 +21,9 @@ def calibrate(validation_confidence: Array, calibration: Outcomes, share: float)
     Among very few answers even a flawless run fails. So the tests start where validation expects the highest bound.
     """
     known, questions = validation_confidence[validation_confidence > NEVER], len(calibration.right)
-    quantiles = np.quantile(known, 1 - _COVERAGES, method="lower") if len(known) else []
+    quantiles: Array = np.quantile(known, 1 - _COVERAGES, method="lower") if len(known) else known
     # The margin keeps equal confidences on one side, however a server's batch rounds them.
-    thresholds = np.unique(np.append(np.multiply(quantiles, 0.999), 0))[::-1]
+    thresholds = np.unique(np.append(0.999 * quantiles, 0))[::-1]
     expected, scale = known >= thresholds[:, None], questions / len(validation_confidence)
     start = int(lower_bound(scale * (expected @ known), scale * expected.sum(1)).argmax())
 

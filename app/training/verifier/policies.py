@@ -17,8 +17,9 @@ from .logistic import tuned_head
 from .questions import Question
 from .replay import Episode, episodes_of, prompt_states, replay
 
-PRICES = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.25, 1.0)
+PRICES = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.15, 0.25, 1.0)
 TOLERATED_LOSS = 0.005  # of accuracy, for the sake of fewer samples
+BUDGET = 0.3  # of n, on average. Past it, a sample mends little
 _ORDERS = 4  # in which each question's samples are replayed
 _REPLAYS = 2000  # are enough for a few weights
 
@@ -87,12 +88,12 @@ def fit_line(examples: Sequence[tuple[Sequence[float], bool]], weight: float = 1
 
 
 def _cheapest(policy: Policy, episodes: Sequence[Episode]) -> Policy:
-    """Of the prices that spend at most half the samples, the highest that is about as accurate as any."""
+    """Of the prices that keep to the budget, the highest that is about as accurate as any."""
     tried = []
     for price in PRICES:
         priced = policy.model_copy(update={"price": price})
         outcomes = replay(priced, episodes)
-        if outcomes.samples.mean() <= max(2, policy.n / 2) or price == PRICES[-1]:
+        if outcomes.samples.mean() <= max(2, BUDGET * policy.n) or price == PRICES[-1]:
             tried.append((priced, outcomes.right.mean()))
     best = max(accuracy for _, accuracy in tried)
     return [priced for priced, accuracy in tried if accuracy >= best - TOLERATED_LOSS][-1]

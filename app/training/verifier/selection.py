@@ -66,7 +66,7 @@ def select(
         chosen.layer,
         **data.origin.model_dump(exclude={"layer"}),
         recipe=data.recipe,
-        trained_on=data.recipe and data.subject,
+        trained_on=data.subject if data.recipe else None,
         familiarity=fit_familiarity(known, held),
     )
     return Selection(verifier, chosen, plain, candidates, {each.layer: each.auroc for each in by_layer})
