@@ -1,0 +1,114 @@
+"""Takes the wanted states out of each step, after the compiled and graphed forward has returned."""
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import NAME
+from .rows import Row
+from .schemas import Wanted
+from .spans import encoded
+from .stops import Decode
+
+# For the scheduler, by request: its `length` once that is known, new `readings`, and once its last is fed, its `end`.
+News = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    request: str
+    row: Row
+    positions: list[int]  # of its candidates
+    last: int  # the position that a token may be drawn from
+    offset: int  # of its candidates among the step's
+
+
+@dataclass(frozen=True)
+class Gathered:
+    chunks: list[Chunk]
+    states: dict[int, torch.Tensor]  # by layer: [candidates, width], on the device
+
+
+class StateReader:
+    """`gather` may run a step ahead of `pick`, on another thread. Only `pick` moves a row on."""
+
+    def __init__(self, layers: list[int], width: int, decode: Decode, device: torch.device) -> None:
+        self._layers, self._width, self._decode, self._device = layers, width, decode, device
+        self._rows: dict[str, Row] = {}
+        # On the main stream a copy would wait for the next step, which is queued by then.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def admit(self, scheduled: Any) -> None:
+        for request in scheduled.finished_req_ids:
+            self._rows.pop(request, None)
+        for new in scheduled.scheduled_new_reqs:  # a preempted request may come as new again
+            asked = (new.sampling_params.extra_args or {}).get(NAME)
+            # vLLM's own routes can set this key too, and an exception here would end the engine.
+            if asked and new.req_id not in self._rows and new.prompt_token_ids:
+                with suppress(ValueError):
+                    wanted = Wanted.model_validate(asked)
+                    if wanted.layers_read.issubset(self._layers):
+                        self._rows[new.req_id] = Row(wanted, new.prompt_token_ids, self._decode, self._width)
+
+    def prune(self, names: Collection[str]) -> None:
+        for row in self._rows.values():
+            if row.wanted.name in names:
+                row.prune()
+
+    @torch.inference_mode()
+    def gather(self, scheduled: Any, order: Sequence[str], layers: Sequence[torch.Tensor]) -> Gathered | None:
+        """Copies candidates out of buffers that the next step overwrites. It does not wait for the device."""
+        cached = scheduled.scheduled_cached_reqs
+        starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        starts |= {new.req_id: new.num_computed_tokens for new in scheduled.scheduled_new_reqs}
+        chunks, indices, read, offset = [], [], set(), 0
+        for request in order:
+            start, count = starts[request], scheduled.num_scheduled_tokens[request]
+            if (row := self._rows.get(request)) and (positions := row.candidates(start, start + count)):
+                chunks.append(Chunk(request, row, positions, start + count - 1, len(indices)))
+                indices += [offset + position - start for position in positions]
+                read |= row.layers_read
+            offset += count
+        if not chunks:
+            return None
+        if len(layers) != len(self._layers) or any(len(layer) < offset for layer in layers):
+            raise ValueError(f"--layers: the model did not give each token's state for the layers {self._layers}")
+        index = torch.tensor(indices, pin_memory=self._stream is not None).to(self._device, non_blocking=True)
+        by_layer = dict(zip(self._layers, layers, strict=True))
+        return Gathered(chunks, {layer: by_layer[layer].index_select(0, index) for layer in read})
+
+    @torch.inference_mode()
+    def pick(self, gathered: Gathered, drawn: dict[str, list[int]]) -> News:
+        """Call it once the step's tokens are on the host. Only what is kept or spanned leaves the device."""
+        indices: list[int] = []
+        kept: list[tuple[Row, int, int]] = []
+        spanned: list[tuple[Row, slice]] = []
+        moved: list[tuple[Chunk, bool]] = []
+        for chunk in gathered.chunks:
+            row, final, tokens = chunk.row, chunk.row.final, drawn.get(chunk.request)
+            places = {}
+            for index, position in enumerate(chunk.positions, chunk.offset):
+                if position > final:  # scheduled before its end was known
+                    break
+                keeps = row.keeps(position, tokens[0] if tokens and position == chunk.last else None)
+                if keeps or (row.span and position >= row.span.next):
+                    places[position] = len(indices)
+                    kept += [(row, position, len(indices))] * keeps
+                    indices.append(index)
+            if row.span and row.span.next in places:
+                spanned.append((row, slice(places[row.span.next], len(indices))))
+            if tokens and chunk.last <= final:
+                moved.append((chunk, row.final < final))
+
+        if indices:
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                states = {layer: tensor[indices].cpu().float().numpy() for layer, tensor in gathered.states.items()}
+            for row, position, place in kept:
+                row.states[position] = encoded(np.array([states[layer][place] for layer in row.wanted.layers]))
+            for row, rows in spanned:
+                row.span.read(states, rows)
+        return {chunk.request: news for chunk, sooner in moved if (news := chunk.row.news(chunk.last, sooner))}
