@@ -54,6 +54,7 @@ def _run(arguments: list[str]) -> None:
     add("--llama-server", type=_existing, metavar="BINARY")
     add("--llama-gguf", type=_existing, metavar="FILE")
     add("--openvino-model", type=_existing, metavar="PATH", help="a float16 GGUF file, or an exported folder")
+    add("--vllm-venv", type=_existing, metavar="FOLDER", help="an environment with vLLM and lasttoken-vllm")
     add("--set", type=_setting, nargs="+", default=[], metavar="NAME=VALUE", help="override contenders' settings")
     add("--repeat-under", type=float, default=60, metavar="SECONDS", help="shorter runs are timed 3 times (60)")
     add("--checked-rows", type=_positive, default=4, metavar="N", help="states checked per workload (4)")

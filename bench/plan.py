@@ -27,6 +27,7 @@ class Plan:
     llama_server: Path | None = None
     llama_gguf: Path | None = None
     openvino_model: Path | None = None
+    vllm_venv: Path | None = None
     repeat_under: float = 60
     checked_rows: int = 4
     overrides: dict[str, Any] = field(default_factory=dict)  # replace the contenders' settings of the same name

@@ -18,8 +18,8 @@ from .workloads import build_workloads
 
 # The most telling first, in case a time limit ends the run. `accuracy` checks the contenders before it.
 SERVED_PARTS = (
-    *("lasttoken", "baseline", "openvino", "llama.cpp", "lasttoken-float32", "careful", "accuracy"),
-    *("limit", "load", "long", "state-cost", "memory", "ctranslate2", "generate-batch"),
+    *("lasttoken", "baseline", "openvino", "llama.cpp", "lasttoken-float32", "careful", "vllm", "lasttoken-vllm"),
+    *("accuracy", "limit", "load", "long", "state-cost", "memory", "ctranslate2", "generate-batch"),
 )
 IN_PROCESS_PARTS = ("engine", "baseline", "careful", "accuracy", "limit", "generate-batch")
 _USE_STOCK_DTYPE = {"baseline", "careful", "generate-batch"}

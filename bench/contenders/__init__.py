@@ -9,6 +9,7 @@ from .base import Contender
 OURS = {
     "lasttoken": "served:Served",
     "lasttoken-float32": "served:ServedFloat32",
+    "lasttoken-vllm": "vllm:ServedOnVllm",
     "engine": "engine:InProcessEngine",
 }
 SCRIPTS = {"baseline": "scripts:Baseline", "careful": "scripts:Careful"}
@@ -16,6 +17,7 @@ PEERS = {
     "llama.cpp": "llama_cpp:LlamaCpp",
     "openvino": "openvino:OpenVino",
     "ctranslate2": "ctranslate2:CTranslate2",
+    "vllm": "vllm:Vllm",
     "generate-batch": "generate_batch:GenerateBatch",
 }
 CONTENDERS = OURS | SCRIPTS | PEERS

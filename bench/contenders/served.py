@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from ..memory import peak_rss
 from ..plan import Plan
-from ..servers import lasttoken_server
+from ..servers import Server, lasttoken_server
 from ..workloads import Workload
 from .base import Contender, Output
 
@@ -15,14 +15,17 @@ class Served(Contender):
 
     def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
         super().__init__(plan, cleanup)
-        flags = ("--model", plan.model, *self.flags)
-        with lasttoken_server(*flags):  # the first start ever compiles kernels; the warm one is reported
-            pass
-        self._server = cleanup.enter_context(lasttoken_server(*flags))
+        self._server = self._start()
         info = self._server.http.get("/info").json()
         self.precision = info["dtype"]
         self.version = f"lasttoken {info['version']}, {info['runner']} runner, {info['kernels']} kernels"
         self.startup_seconds = self._server.startup_seconds
+
+    def _start(self) -> Server:
+        flags = ("--model", self.plan.model, *self.flags)
+        with lasttoken_server(*flags):  # the first start ever compiles kernels; the warm one is reported
+            pass
+        return self.cleanup.enter_context(lasttoken_server(*flags))
 
     def clear_prefix_cache(self, workload: Workload) -> None:
         self._server.clear_prefix_cache()

@@ -10,6 +10,7 @@ from .markdown import Speeds, gigabytes, label, rate, speeds, table, timed_workl
 
 _OVER_BASELINE = dict(zip(NAMES, (5.5, 7, 15, 5, 2.5), strict=True))
 _OVER_FASTEST_PEER = dict(zip(NAMES, (1.1, 1.1, 1.1, 1.0, 0.8), strict=True))
+_OVER_VLLM = dict.fromkeys(NAMES, 0.9)
 
 
 def throughput(results: Results) -> Iterator[str]:
@@ -38,8 +39,9 @@ def _rate_cell(record: Record | None) -> str:
 def ratios(results: Results) -> Iterator[str]:
     found, workloads = speeds(results), timed_workloads(results)
     ours = found.get("lasttoken") or found.get("engine") or {}
+    on_vllm = found.get("lasttoken-vllm", {})
 
-    def cell(workload: str, rivals: Iterable[str], targets: dict[str, float]) -> str:
+    def cell(workload: str, rivals: Iterable[str], targets: dict[str, float], ours: dict[str, Record] = ours) -> str:
         rival = _fastest(found, rivals, workload)
         if not rival or workload not in ours:
             return "-"
@@ -52,6 +54,7 @@ def ratios(results: Results) -> Iterator[str]:
         ["the baseline", *(cell(name, ["baseline"], _OVER_BASELINE) for name in workloads)],
         ["careful transformers", *(cell(name, ["careful"], {}) for name in workloads)],
         ["the fastest peer", *(cell(name, PEERS, _OVER_FASTEST_PEER) for name in workloads)],
+        ["vLLM, when it runs on vLLM", *(cell(name, ["vllm"], _OVER_VLLM, on_vllm) for name in workloads)],
     ]
     yield table(["lasttoken's rate over", *workloads], (row for row in rows if set(row[1:]) - {"-"}))
 

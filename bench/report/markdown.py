@@ -10,6 +10,8 @@ from ..workloads import NAMES
 _LABELS = {
     "lasttoken-float32": "lasttoken",  # a row's precision stands beside its label
     "engine": "lasttoken, in process",
+    "lasttoken-vllm": "lasttoken on vLLM",
+    "vllm": "vLLM",
     "careful": "careful transformers",
     "openvino": "OpenVINO GenAI",
     "ctranslate2": "CTranslate2",
