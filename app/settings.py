@@ -51,6 +51,12 @@ class Settings(BaseSettings):
     )
     max_batch_rows: int = Field(128, ge=1, description="Sequences that run at once.")
 
+    vllm_url: str | None = Field(
+        None, pattern=r"^https?://[^\s/?#]+[^\s?#]*$", description="Run the model in this `lasttoken-vllm serve`."
+    )
+    vllm_api_key: SecretStr | None = Field(None, description="That server's --api-key.")
+    vllm_wait_seconds: float = Field(3600, ge=0, le=10**7, description="How long the start, and a job, wait for it.")
+
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on.")
     api_key: SecretStr | None = Field(None, description="Bearer key for the inference routes.")
@@ -78,6 +84,11 @@ class Settings(BaseSettings):
     max_stop_length: int = Field(1024, ge=1, description="Characters per stop string.")
     max_reply_values: int = Field(2**25, ge=1, description="Rows times layers times width, per reply.")
     max_queue: int = Field(1024, ge=1, description="Requests accepted and not yet finished.")
+
+    @property
+    def awaits_model(self) -> bool:
+        """Whether `model` is only the default, until vLLM has said which it serves."""
+        return bool(self.vllm_url) and "model" not in self.model_fields_set
 
     def limits(self) -> dict[str, int]:
         return {name: value for name, value in self if name.startswith("max_") and value is not None}

@@ -12,7 +12,7 @@ from ..settings import Settings
 from ..system import prepare_threads
 from .options import options_from
 
-_SECRETS = {"api_key", "admin_key"}  # a flag would show them to every user of the machine
+_SECRETS = {"api_key", "admin_key", "vllm_api_key"}  # a flag would show them to every user of the machine
 
 
 def register(app: typer.Typer) -> None:
@@ -23,7 +23,8 @@ def register(app: typer.Typer) -> None:
 def serve(**given: Any) -> None:
     """Serve a model over HTTP.
 
-    Every option is also a LASTTOKEN_* variable. The keys are variables only: LASTTOKEN_API_KEY and LASTTOKEN_ADMIN_KEY.
+    Every option is also a LASTTOKEN_* variable. The keys are variables only: LASTTOKEN_API_KEY, LASTTOKEN_ADMIN_KEY
+    and LASTTOKEN_VLLM_API_KEY.
     """
     try:
         settings = Settings(**given)

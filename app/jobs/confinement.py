@@ -23,7 +23,7 @@ class ConfinedPaths(Paths):
         self.data_dir = settings.data_dir.resolve()
         self._roots = [self.data_dir, *(folder.resolve() for folder in settings.allowed_dirs)]
         self._private = [self.data_dir / JOBS_FOLDER, self.data_dir / KEY_FILE]
-        self._served_model = settings.model
+        self._settings = settings
 
     def place(self, path: Path) -> Path:
         spelt = os.fsencode(path)
@@ -55,7 +55,7 @@ class ConfinedPaths(Paths):
         return self._with_contents(placed)
 
     def model(self, name: str) -> str:
-        if name == self._served_model:
+        if name == self._settings.model:
             return name
         placed = self.place(Path(name))
         if placed in self._roots:

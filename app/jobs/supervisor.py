@@ -38,17 +38,25 @@ logger = logging.getLogger(__name__)
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
         require_posix("The server")
-        self._settings = settings.model_copy(update={"data_dir": settings.data_dir.resolve()})
-        self.table = JobTable(self._settings.data_dir / JOBS_FOLDER)
+        self._given, self._data_dir = settings, settings.data_dir.resolve()
+        self.table = JobTable(self._data_dir / JOBS_FOLDER)
         self._admitting = threading.Lock()
         self._wake = threading.Event()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
+    @property
+    def _settings(self) -> Settings:
+        """As they are now: on vLLM, they name the model only once it has loaded."""
+        return self._given.model_copy(update={"data_dir": self._data_dir})
+
+    def _model_for(self, kind: Kind) -> str | None:
+        return self._given.model if kind.predicts and not self._given.awaits_model else None
+
     def submit(self, kind: Kind, values: Any) -> Job:
         with self._admitting:
             claims = admit(kind, values, Context(self._settings)).output_paths(self._settings.data_dir)
-            job = self.table.add(kind.name, values, self._settings.model if kind.predicts else None, claims)
+            job = self.table.add(kind.name, values, self._model_for(kind), claims)
         self._wake.set()
         return job
 
@@ -77,7 +85,7 @@ class Supervisor:
         stopped = self.table.get(job_id)
         if stopped.state != "succeeded" and stopped.replaced_by:
             raise Conflict(f"Job {job_id} cannot be resumed: {stopped.output_notice}. Start a new job")
-        model = self._settings.model if KINDS[stopped.kind].predicts else None
+        model = self._model_for(KINDS[stopped.kind])
         fields = {"state": "queued", "model": model, "error": None, "finished_at": None}
         with self._admitting:
             job = self.table.change(job_id, ["failed", "cancelled"], **fields)

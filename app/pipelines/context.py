@@ -87,14 +87,16 @@ class Context:
         from ..client import Client
 
         key = self.settings.api_key
-        return Client(str(self.url), api_key=key.get_secret_value() if key else None, progress=False)
+        # A large model takes vLLM many minutes to load again, and the later retries are a minute apart.
+        retries = 10 + int(self.settings.vllm_wait_seconds / 60 if self.settings.vllm_url else 0)
+        return Client(str(self.url), api_key=key.get_secret_value() if key else None, retries=retries, progress=False)
 
     def _open_model(self) -> Any:
         if self.url:
             return self.client()
         from ..endpoint import EndpointHandler
 
-        return EndpointHandler(self.settings.model, **self.settings.model_dump(exclude={"model"}))
+        return EndpointHandler(**self.settings.model_dump(exclude_unset=True))
 
     def progress(self, done: float, total: float | None = None, unit: str = "rows") -> None:
         """`done` counts from the job's start, across resumes. Call it once before the work, then freely."""

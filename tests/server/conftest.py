@@ -33,7 +33,7 @@ def scripted_model(tmp_path_factory):
         hidden_size=32,
         intermediate_size=32,
         num_hidden_layers=1,
-        num_attention_heads=2,
+        num_attention_heads=1,
         max_position_embeddings=32768,
         tie_word_embeddings=False,
         eos_token_id=tokenizer.eos_token_id,

@@ -1,0 +1,1 @@
+"""The client of a vLLM server that runs our plugin."""

@@ -1,0 +1,104 @@
+"""Where the plugin and lasttoken must agree though they share no code, and what happens with no vLLM."""
+
+import json
+import random
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from lasttoken_vllm import PROTOCOL, weights
+from lasttoken_vllm.cli import vllm_arguments
+from lasttoken_vllm.rows import Row
+from lasttoken_vllm.schemas import Wanted as Told
+from transformers import AutoTokenizer
+
+from lasttoken.engine.protocol import Prompt, RowEnd, Wanted
+from lasttoken.engine.sampling import Sampling
+from lasttoken.engine.vllm import description
+from lasttoken.engine.vllm.rows import RowReader
+from lasttoken.errors import InvalidInput, LoadFailed
+from lasttoken.model.identity import weight_samples
+from lasttoken.model.text import TextCodec
+from lasttoken.schemas import parse
+from lasttoken.settings import Settings
+from tests.server.serving import served
+from tests.support.models import SMOL, byte_tokenizer, save_tiny
+from tests.support.services import service_on
+
+PIECES = ["a", "b", "ab", " a", "\n", "\n\n", "é", "語", "🦜", "\ufffd", " the"]
+
+
+@pytest.mark.parametrize("load", [byte_tokenizer, lambda: AutoTokenizer.from_pretrained(SMOL)], ids=["bytes", "smol"])
+def test_the_worker_ends_a_row_where_we_do_and_has_kept_the_states_that_we_need(load):
+    codec, chance, reasons = TextCodec(load(), [], 2**16), random.Random(0), set()
+
+    def text(most):
+        return "".join(chance.choices(PIECES, k=chance.randint(1, most)))
+
+    for _ in range(600):
+        prompt, answer = codec.encode(text(3)), codec.encode(text(14), add_special_tokens=False)
+        if chance.random() < 0.3:  # bytes that make no character
+            chance.shuffle(answer)
+        answer.insert(chance.randint(0, 2 * len(answer)), codec.text_end)
+        ending = {"max_new_tokens": chance.randint(0, len(answer)), "min_tokens": chance.choice([0, 0, 3])}
+        ending |= {"stop": tuple(text(3) for _ in range(chance.randint(0, 3))), "end_tokens": codec.end_tokens}
+        wanted = {"positions": frozenset(chance.sample(range(len(prompt)), 1)), "final": True, "text": True}
+
+        row, position = Row(Told(**ending, **wanted), prompt, codec.decode_known, 1), 0
+        while position <= row.final:
+            drawn = [*answer, 0][position + 1 - len(prompt)] if position + 1 >= len(prompt) else None
+            if position in row.candidates(position, position + 1) and row.keeps(position, drawn):
+                row.states[position] = ""
+            position += 1
+
+        reader = RowReader(0, Prompt(tuple(prompt), Sampling(**ending), Wanted(**wanted)), codec.decode_known, 1)
+        *_, end = reader.read(
+            json.loads(json.dumps({"tokens": row.answer, "end": {"states": row.states, "pruned": False}}))
+        )
+        assert isinstance(end, RowEnd)
+        assert {end.text_position, row.final} <= end.states.keys()
+        reasons.add(end.reason)
+    assert reasons == {"eos_token", "stop_sequence", "length"}
+
+
+def test_the_plugin_samples_a_checkpoint_as_we_do(tmp_path):
+    from safetensors.torch import load_file
+
+    folder = Path(save_tiny(tmp_path / "model", "qwen3_moe"))
+    torch.save(load_file(folder / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    for each in (folder, tmp_path, weights.weights_folder(SMOL, None, None)):
+        assert weights.weight_samples(each) == sorted(set(weight_samples(each))) != []
+
+
+def test_the_command_passes_vllms_flags_on_and_yields_to_them():
+    given = ["serve", "org/model", "-tp", "8", "--layers=-1,20", "--port=9", "--additional-config", '{"a": 1}']
+    arguments = vllm_arguments(given)
+    assert arguments[:5] == ["serve", "org/model", "-tp", "8", "--port=9"]
+    flags = dict(zip(arguments[5::2], arguments[6::2], strict=True))
+    assert json.loads(flags["--additional-config"]) == {"a": 1, "lasttoken": [-1, 20]}
+    assert "--port" not in flags
+    with pytest.raises(SystemExit):
+        vllm_arguments(["serve", "org/model", "--worker_cls", "other.Worker"])
+
+
+def test_another_protocol_or_an_unchecked_vllm_is_refused():
+    with pytest.raises(LoadFailed, match=r"9\.0 speaks protocol 2"):
+        description.Description.read({"protocol": PROTOCOL + 1, "plugin_version": "9.0"})
+    with pytest.raises(LoadFailed, match="needs vLLM"):
+        description.Description.read({"protocol": PROTOCOL, "fault": "needs vLLM 0.32"})
+
+
+def test_a_wrong_url_or_setting_is_named(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        nobody = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(LoadFailed, match=rf"No reply from vLLM at {nobody} .*vllm_wait_seconds"):
+            service_on(SMOL, device="auto", vllm_url=nobody.replace("//", "//user:secret@"), vllm_wait_seconds=0)
+        for name, value in {"kv_cache_mb": 5, "adapter": "org/lora", "kernels": "torch", "cpu_offload": True}.items():
+            with pytest.raises(LoadFailed, match=f"{name} does not apply with vllm_url"):
+                service_on(SMOL, device="auto", vllm_url=nobody, **{name: value})
+    with served(Settings(data_dir=tmp_path)) as http, pytest.raises(LoadFailed, match="has no lasttoken plugin"):
+        service_on(SMOL, device="auto", vllm_url=f"{http.url}/v1/")
+    with pytest.raises(InvalidInput, match="vllm_url"):
+        parse(Settings, {"vllm_url": "localhost:8001"})
