@@ -1,5 +1,14 @@
 # CPU: docker compose up
 # GPU: docker compose up lasttoken-gpu
+# vLLM: VLLM_MODEL=org/model VLLM_FLAGS="--tensor-parallel-size 8" docker compose up lasttoken-on-vllm
+x-gpus: &gpus
+  resources:
+    reservations:
+      devices:
+        - driver: nvidia
+          count: all
+          capabilities: [gpu]
+
 x-server: &server
   ports:
     - "${LASTTOKEN_PUBLISH:-127.0.0.1:8000}:8000"
@@ -28,14 +37,30 @@ services:
       context: .
       args:
         TORCH: cu130
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - driver: nvidia
-              count: all
-              capabilities: [gpu]
+    deploy: *gpus
+
+  lasttoken-on-vllm:
+    <<: *server
+    profiles: [vllm]
+    build: .
+    command: serve --vllm-url http://vllm:8001
+    depends_on: [vllm]
+
+  vllm: # its port is not published
+    profiles: [vllm]
+    build: plugins/vllm
+    command: ${VLLM_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} --host 0.0.0.0 ${VLLM_FLAGS:-}
+    environment:
+      - HF_TOKEN
+      - VLLM_NO_USAGE_STATS=1
+    volumes:
+      - vllm-cache:/root/.cache # weights and compiled graphs
+    ipc: host # the ranks share memory
+    init: true
+    restart: unless-stopped
+    deploy: *gpus
 
 volumes:
+  vllm-cache:
   models:
   data:
