@@ -16,7 +16,7 @@ def lasttoken(*arguments, cwd, **env):
 def test_help_lists_every_setting_but_the_keys_and_imports_nothing_heavy(tmp_path):
     run = lasttoken("serve", "--help", cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
     absent = {name for name in Settings.model_fields if f"--{name.replace('_', '-')} " not in run.stdout}
-    assert absent == {"api_key", "admin_key"}
+    assert absent == {"api_key", "admin_key", "vllm_api_key"}
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "transformers", "fastapi", "sklearn"}
 
