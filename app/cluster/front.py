@@ -51,11 +51,8 @@ class Front(Gateway):
 
     async def answer(self, request: Request, model: type[BaseModel], translate: Translate) -> Response:
         self.require_service()
-        with ExitStack() as held:
-            body = await self._admit(request, held)
-            whole = bytes(body)
-            body.clear()
-            return _Relayed(partial(self._relay, whole), held.pop_all())
+        with ExitStack() as held, await self._admit(request, held) as body:
+            return _Relayed(partial(self._relay, bytes(body)), held.pop_all())
 
     async def _relay(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         reply = _Reply(self.require_service().answer(scope["path"], body), scope["path"], send)

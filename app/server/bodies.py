@@ -1,6 +1,7 @@
 """Bodies on their way in: a deadline for each, and one memory budget for all."""
 
 import asyncio
+import mmap
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -48,22 +49,24 @@ class Bodies:
         self._room = self._room_for_large + kept
         self.open_bytes = 0
 
-    async def read(self, request: Request, held: ExitStack) -> bytearray:
+    async def read(self, request: Request, held: ExitStack) -> memoryview:
         """The body counts until `held` closes, since what is made of it takes memory in proportion."""
-        declared, body, counted = int(request.headers.get("content-length", 0)), bytearray(), 0
+        declared = 0 if "transfer-encoding" in request.headers else int(request.headers.get("content-length", 0))
+        self._check(declared, declared)
+        size = 0
 
         @held.callback
         def release() -> None:
-            self.open_bytes -= counted
-            body.clear()  # a traceback could keep it until the next full collection
+            self.open_bytes -= size
 
-        self._check(declared, declared)
-        async for piece in pieces(request, self._settings):
-            self._check(max(declared, counted + len(piece)), len(piece))
-            body += piece
-            counted += len(piece)
-            self.open_bytes += len(piece)
-        return body
+        # Mapped pages cost nothing until written, and go back at once. The heap would keep what refused bodies took.
+        with memoryview(mmap.mmap(-1, declared or self._settings.max_body_bytes)) as room:
+            async for piece in pieces(request, self._settings):
+                self._check(max(declared, size + len(piece)), len(piece))
+                room[size : size + len(piece)] = piece
+                size += len(piece)
+                self.open_bytes += len(piece)
+            return held.enter_context(room[:size])
 
     def _check(self, size: int, more: int) -> None:
         if size > (limit := self._settings.max_body_bytes):

@@ -134,7 +134,7 @@ class Gateway:
             raise ClientDisconnect
         return await asyncio.to_thread(self._reply, exchange, call)
 
-    async def _admit(self, request: Request, held: ExitStack) -> bytearray:
+    async def _admit(self, request: Request, held: ExitStack) -> memoryview:
         """Reads the body. It has its bytes of the budget and a place in the queue until `held` closes."""
         self._check_room()
         body = await self.bodies.read(request, held)

@@ -33,8 +33,8 @@ async def read_json(request: Request, settings: Settings) -> Any:
         return await work_on(await request.app.state.gateway.bodies.read(request, held), settings, lambda data: data)
 
 
-async def work_on(body: bytearray, settings: Settings, work: Callable[[Any], _Result]) -> _Result:
-    """Parses the body, which empties it, and hands the result to `work`; both in a thread."""
+async def work_on(body: memoryview, settings: Settings, work: Callable[[Any], _Result]) -> _Result:
+    """Parses the body, which releases it, and hands the result to `work`; both in a thread."""
 
     def run() -> _Result:
         try:
@@ -47,7 +47,7 @@ async def work_on(body: bytearray, settings: Settings, work: Callable[[Any], _Re
     return await asyncio.get_running_loop().run_in_executor(_large_bodies if len(body) > LARGE_BYTES else None, run)
 
 
-def parse_json(body: bytearray, max_nesting: int) -> Any:
+def parse_json(body: memoryview, max_nesting: int) -> Any:
     try:
         return (_parse_large if len(body) > LARGE_BYTES else _parse_small)(body, max_nesting)
     except RecursionError:
@@ -57,11 +57,11 @@ def parse_json(body: bytearray, max_nesting: int) -> Any:
     except ValueError as error:
         raise InvalidInput(f"not valid JSON: {error}", "body") from None
     finally:
-        body.clear()
+        body.release()
 
 
-def _parse_small(body: bytearray, max_nesting: int) -> Any:
-    level = [[data := json.loads(body)]]
+def _parse_small(body: memoryview, max_nesting: int) -> Any:
+    level = [[data := json.loads(bytes(body))]]
     for _ in range(max_nesting + 1):
         children = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for values in children for child in values if type(child) in (dict, list)]
@@ -70,9 +70,9 @@ def _parse_small(body: bytearray, max_nesting: int) -> Any:
     raise RecursionError
 
 
-def _parse_large(body: bytearray, max_nesting: int) -> Any:
-    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
-        body[:] = body.decode(encoding).encode()
+def _parse_large(body: memoryview, max_nesting: int) -> Any:
+    if not (encoding := json.detect_encoding(bytes(body[:4]))).startswith("utf-8"):
+        body = memoryview(str(body, encoding).encode())
     return _PiecewiseParser(body).document(max_nesting)
 
 
@@ -83,9 +83,9 @@ class _PiecewiseParser:
     character is an emoji.
     """
 
-    def __init__(self, body: bytearray) -> None:
+    def __init__(self, body: memoryview) -> None:
         self._body = body
-        self._at = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
+        self._at = len(codecs.BOM_UTF8) if body[:3] == codecs.BOM_UTF8 else 0
         self._values = 0
         self._shared_ids: dict[int, int] = {}
 
@@ -132,18 +132,18 @@ class _PiecewiseParser:
             return piece[1:-1].decode(errors="surrogatepass")
         self._pass(b'"')
         parts = []
-        while not self._body.startswith(b'"', self._at):
+        while self._body[self._at : self._at + 1] != b'"':
             if not (piece := self._take(_TEXT)):
                 raise self._expected("the string's end")
             parts.append(self._load(b'"%b"' % piece))
         self._at += 1
         return "".join(parts)
 
-    def _peek(self) -> bytearray:
-        if not (first := self._body[self._at : self._at + 1]).isspace():
+    def _peek(self) -> bytes:
+        if not (first := self._body[self._at : self._at + 1].tobytes()).isspace():
             return first
         self._take(_SPACE)
-        return self._body[self._at : self._at + 1]
+        return self._body[self._at : self._at + 1].tobytes()
 
     def _pass(self, mark: bytes) -> None:
         if self._peek() != mark:

@@ -104,9 +104,9 @@ def test_a_large_body_parses_as_json_loads_does_whole_or_damaged(document, escap
             expected = json.loads(content)
         except ValueError:
             with pytest.raises(InvalidInput, match="not valid JSON"):
-                json_body.parse_json(bytearray(content + PADDING), 32)
+                json_body.parse_json(memoryview(content + PADDING), 32)
         else:
-            assert repr(json_body.parse_json(bytearray(content + PADDING), 32)) == repr(expected)
+            assert repr(json_body.parse_json(memoryview(content + PADDING), 32)) == repr(expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -114,12 +114,12 @@ def test_a_large_body_parses_as_json_loads_does_whole_or_damaged(document, escap
 def test_a_long_string_is_cut_only_between_characters(encoding, escaped):
     texts = ["a" * shift + "🦜" * (300_000 if shift < 2 else 3000) + '\\"\n語' * 3000 for shift in range(4)]
     content = json.dumps(texts, ensure_ascii=escaped).encode(encoding)
-    assert json_body.parse_json(bytearray(content), 32) == texts
+    assert json_body.parse_json(memoryview(content), 32) == texts
 
 
 def test_distinct_ids_count_as_values(monkeypatch):
     monkeypatch.setattr(json_body, "MAX_JSON_VALUES", 100)
     same, distinct = [[*range(50)]] * 3, [[*range(start, start + 50)] for start in (0, 50, 100)]
-    assert json_body.parse_json(bytearray(json.dumps(same).encode() + PADDING), 32) == same
+    assert json_body.parse_json(memoryview(json.dumps(same).encode() + PADDING), 32) == same
     with pytest.raises(TooLarge, match="100 JSON values"):
-        json_body.parse_json(bytearray(json.dumps(distinct).encode() + PADDING), 32)
+        json_body.parse_json(memoryview(json.dumps(distinct).encode() + PADDING), 32)
