@@ -30,6 +30,7 @@ AnyPosition = Literal[Position, "all"]
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
 _Model = TypeVar("_Model", bound=BaseModel)
 _SHOWN_ERRORS = 5
+_MAX_FIELDS = 1024  # each unknown one is an error that takes a kilobyte; lists fail fast for the same reason
 _AROUND_A_SCHEMA = ("schema", "name", "description", "strict")
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
@@ -95,6 +96,8 @@ class Strict(BaseModel):
     def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_FIELDS:
+            raise ValueError(f"{len(data)} fields are over the limit of {_MAX_FIELDS}")
         kept = {}
         for name, value in data.items():
             if value is None or name in cls.ignored:
@@ -203,7 +206,7 @@ Answer = Annotated[
 
 def _declared_options() -> dict[str, Any]:
     """`sampling.Options` as fields of a request, in which an option that is left out stays unset."""
-    bias = dict[TokenId, Annotated[Number, Field(ge=-100, le=100)]]
+    bias = Annotated[dict[TokenId, Annotated[Number, Field(ge=-100, le=100)]], Field(fail_fast=True)]
     optional: dict[Any, Any] = {float: Number, int: Integer, Mapping[int, float]: bias}
     return {
         option.name: (list[FilledText], Field([], fail_fast=True, **option.metadata))
@@ -321,11 +324,17 @@ class Parameters(TemplateOptions, SamplingOptions):
     chat: bool = Field(True, description="Wrap a string as a user turn. Unset, only if the model has a template.")
     enable_thinking: bool | None = Field(None, description="Handed to the chat template.")
     add_special_tokens: bool = Field(True, description="false adds no begin or closing token to a raw string.")
-    seed: Seed | list[Seed] | None = Field(None, description="One for the request, or one per input.")
-    answers: list[Answer] | None = Field(None, description="embed only: one per input, as if the model wrote it.")
+    seed: Seed | Annotated[list[Seed], Field(fail_fast=True)] | None = Field(
+        None, description="One for the request, or one per input."
+    )
+    answers: list[Answer] | None = Field(
+        None, fail_fast=True, description="embed only: one per input, as if the model wrote it."
+    )
     position: AnyPosition = Field("final", description="Which token's state is returned; or the mean, or all.")
     every: Integer = Field(1, ge=1, description="With position all: the k-th, 2k-th, ... token, and the last.")
-    layers: list[Integer] = Field([], description="More states, numbered as transformers' hidden_states.")
+    layers: list[Integer] = Field(
+        [], fail_fast=True, description="More states, numbered as transformers' hidden_states."
+    )
     final_norm: bool = Field(True, description="false gives the last layer before the model's own final norm.")
     encoding: Literal["float", "base64", "safetensors"] = Field(
         "float", description="base64 is little-endian float32. safetensors makes the whole reply such a file."

@@ -1,5 +1,6 @@
 """What the operating system gives this process: a container's share of it, where there is one."""
 
+import ctypes
 import math
 import os
 import signal
@@ -44,6 +45,12 @@ def prepare_threads(threads: int | None = None) -> None:
         os.environ.update(OMP_NUM_THREADS=str(threads), RAYON_NUM_THREADS=str(threads))
     elif usable_cores() < _allowed_cores():
         os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a thread has freed for that thread alone, so the peaks of several would add up."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require_posix(what: str) -> None:

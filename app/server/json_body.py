@@ -13,9 +13,11 @@ from starlette.requests import Request
 
 from ..errors import InvalidInput, TooLarge
 from ..settings import Settings
+from ..system import return_free_memory
 from .bodies import LARGE_BYTES
 
 MAX_JSON_VALUES = 2**20
+_HUGE_BYTES = 2**23
 _SPACE = re.compile(rb"[ \t\r\n]*+")
 _SCALAR = re.compile(rb"[\w.+-]{1,8192}+")
 _PLAIN_STRING = re.compile(rb'"[^"\\\x00-\x1f]{0,1024}+"')
@@ -36,6 +38,8 @@ async def read_json(request: Request, settings: Settings) -> Any:
 async def work_on(body: memoryview, settings: Settings, work: Callable[[Any], _Result]) -> _Result:
     """Parses the body, which releases it, and hands the result to `work`; both in a thread."""
 
+    size = len(body)
+
     def run() -> _Result:
         try:
             return work(parse_json(body, settings.max_nesting))
@@ -43,8 +47,11 @@ async def work_on(body: memoryview, settings: Settings, work: Callable[[Any], _R
             # Its frames hold all that was parsed, and the futures that carry it make a cycle of them.
             error.__context__ = error.__cause__ = None
             raise error.with_traceback(None) from None
+        finally:
+            if size > _HUGE_BYTES:
+                return_free_memory()
 
-    return await asyncio.get_running_loop().run_in_executor(_large_bodies if len(body) > LARGE_BYTES else None, run)
+    return await asyncio.get_running_loop().run_in_executor(_large_bodies if size > LARGE_BYTES else None, run)
 
 
 def parse_json(body: memoryview, max_nesting: int) -> Any:

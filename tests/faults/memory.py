@@ -67,6 +67,7 @@ def cases():
     prompts = [[*range(1000 + row, 33_000 + row)] for row in range(64)]
     many_rows = {"inputs": prompts, "parameters": {"n": 256, "temperature": 1, "max_new_tokens": 1}}
     chat = {"messages": [{"role": "user", "content": TEXT}]}
+    cut = {"mode": "embed", "max_length": 512}
     ids = [[*range(10_000, 11_200)]] * 8000 + [[10**9]]
     return {
         "64 stalled uploads of 60 MB": partial(stall, callers=64),
@@ -74,8 +75,9 @@ def cases():
         "A text of 60 MB": partial(post, body={"inputs": TEXT}),
         "The same as a chat message": partial(post, body=chat, path="/v1/chat/completions"),
         "The same with an emoji": partial(post, body={"inputs": TEXT + "🦜"}, escaped=False),
-        "The same text to embed, which cuts it": partial(post, body={"inputs": TEXT, "parameters": {"mode": "embed"}}),
+        "The same text to embed, which cuts it": partial(post, body={"inputs": TEXT, "parameters": cut}),
         "8 texts of 60 MB at once": partial(post, body={"inputs": TEXT}, callers=8),
+        "A million unknown fields": partial(post, body=dict.fromkeys(map(str, range(10**6)), 0)),
         "58 MB of token ids, the last one bad": partial(post, body={"inputs": ids, "parameters": {"mode": "embed"}}),
     }
 

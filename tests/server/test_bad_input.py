@@ -1,8 +1,11 @@
 import json
 
 import pytest
+from pydantic import ValidationError
 
+from lasttoken.schemas import Parameters, PredictRequest
 from lasttoken.server.json_body import MAX_JSON_VALUES
+from lasttoken.server.routers.openai.requests import ChatRequest, CompletionRequest
 from lasttoken.service import Service
 from tests.server.serving import served
 
@@ -38,6 +41,21 @@ def test_a_bad_field_is_named(scripted, body, named):
     response = scripted.post("/predict", content=json.dumps(body))
     assert response.status_code == 422
     assert named in response.json()["error"] and response.json()["error_type"] == "validation"
+
+
+@pytest.mark.parametrize("model", [PredictRequest, ChatRequest, CompletionRequest])
+def test_many_bad_items_make_few_errors(model):
+    """Each error takes a kilobyte, so a body of two megabytes could cost a gigabyte."""
+    junk = [[[[]]] * 2000, {f"key {number}": [[]] for number in range(2000)}]
+    bodies = [junk[1], *({name: value} for name in model.model_fields for value in junk)]
+    bodies += [with_parameters(**{name: value}) for name in Parameters.model_fields for value in junk]
+    counts = {}
+    for body in bodies:
+        try:
+            model.model_validate(body)
+        except ValidationError as error:
+            counts[str(error.errors()[-1]["loc"][:2])] = error.error_count()
+    assert counts and {place: count for place, count in counts.items() if count > 10} == {}
 
 
 @pytest.mark.parametrize("padding", [0, 2**19], ids=["small", "large"])
