@@ -49,7 +49,7 @@ def run_benchmark(plan: Plan, parts: Sequence[str], out: Path, patience: float, 
 
 
 def _measure(name: str, inputs: Inputs) -> Iterator[Record]:
-    if inputs.plan.random_weights and name not in (*IN_PROCESS_PARTS, "dtype-trial"):
+    if inputs.plan.random_weights and name not in (*IN_PROCESS_PARTS, "dtype-trial", "one-answer"):
         yield failure(CannotRun("needs a real checkpoint"))
     elif name in CONTENDERS:
         yield from time_contender(name, inputs)

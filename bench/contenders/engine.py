@@ -20,8 +20,9 @@ class InProcessEngine(Contender):
     def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
         super().__init__(plan, cleanup)
         self.precision = "bfloat16" if DEVICE == "cuda" else str(fastest_cpu_dtype()).removeprefix("torch.")
-        self._engine = build_engine(self._load, EngineOptions())
-        facts = self._engine.facts
+        options = {name: value for name, value in plan.overrides.items() if hasattr(EngineOptions, name)}
+        self._engine = build_engine(self._load, EngineOptions(**options))
+        facts = self.facts = self._engine.facts
         cleanup.callback(self._engine.close)
         self._depth = facts.depth
         self.version = f"lasttoken {__version__}, {facts.runner} runner, {facts.kernels} kernels"
@@ -35,9 +36,9 @@ class InProcessEngine(Contender):
     def clear_prefix_cache(self, workload: Workload) -> None:
         self._engine.clear_prefix_cache()
 
-    def run(self, workload: Workload) -> Output:
-        sampling = Sampling(workload.max_new_tokens, self._end_tokens, workload.temperature)
-        wanted = Wanted(layers=(self._depth,), final=True)
+    def run(self, workload: Workload, with_states: bool = True) -> Output:
+        sampling = Sampling(workload.max_new_tokens, self._end_tokens, temperature=workload.temperature)
+        wanted = Wanted(layers=(self._depth,), final=True) if with_states else Wanted()
         prompts = tuple(Prompt(tuple(ids), sampling, wanted, seed) for seed, ids in enumerate(workload.prompts))
         heard: SimpleQueue[Sequence[Event]] = SimpleQueue()
         self._engine.submit(Request(prompts, workload.n), heard.put)
@@ -49,7 +50,7 @@ class InProcessEngine(Contender):
                     case NewToken():
                         answers[event.row].append(event.id)
                     case RowEnd():
-                        states[event.row] = event.states[max(event.states)][self._depth].tolist()
+                        states[event.row] = event.states[max(event.states)][self._depth].tolist() if with_states else []
                     case Failure():
                         raise event.error
         return Output(answers, [states[row] for row in range(len(answers))])

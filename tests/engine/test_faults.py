@@ -142,9 +142,12 @@ def test_a_long_prompt_is_scored_in_slices_on_the_stock_runner(tmp_path, monkeyp
     assert difference(reply["logprobs"][0], Stock.of(path).logprobs(PROMPT)) <= TOLERANCE
 
 
-def test_a_lost_device_stops_the_engine_and_fails_its_health(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "source"), [(torch.AcceleratorError, "CUDA error"), (RuntimeError, "Triton Error [CUDA]")]
+)
+def test_a_lost_device_stops_the_engine_and_fails_its_health(model, monkeypatch, kind, source):
     def lost(*_):
-        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+        raise kind(f"{source}: an illegal memory access was encountered")
 
     with service_on(model, compiled=False) as service:
         monkeypatch.setattr(PackedRunner, "run", lost)

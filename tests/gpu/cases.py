@@ -69,6 +69,10 @@ def attention_inputs(spec, batch):
     return [normal(len(batch.tokens), *shape, dtype=spec.dtype) for shape in shapes]
 
 
+def attended(kind, spec, batch, blocks):
+    return filled_store(kind, spec, batch, blocks).attend(*attention_inputs(spec, batch), batch, spec)
+
+
 def recurrent_batch(draw, decoding, longest):
     counts = [1, 1] if decoding else draw.sample([1, 2, draw.randint(3, longest)], 3)
     return batch_of([(0, count) for count in counts], draw)[0]

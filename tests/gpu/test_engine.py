@@ -53,8 +53,9 @@ def one_layer(tmp_path_factory):
 
 def engine_on(path, edit=lambda model: None, **options):
     def load():
-        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(DEVICE).requires_grad_(False)
-        edit(model)
+        # Eager, since in transformers 5.17 the default drops a softcap.
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+        edit(model.to(DEVICE).requires_grad_(False))
         return model
 
     return closing(build_engine(load, EngineOptions(**{"kernels": "triton", "max_batch_rows": 4} | options)))

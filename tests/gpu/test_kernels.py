@@ -16,6 +16,7 @@ from lasttoken.engine.local.kernels.torch.attention import TorchStore
 from lasttoken.engine.local.kernels.triton import TritonKernels, norm
 from lasttoken.engine.local.kernels.triton.store import TritonStore
 from tests.gpu import cases
+from tests.gpu.cases import attended
 from tests.support.stock import TOLERANCE
 
 CASES = int(os.environ.get("CASES", 12))
@@ -23,10 +24,6 @@ CASES = int(os.environ.get("CASES", 12))
 
 def assert_close(found, expected, tolerance=TOLERANCE):
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
-
-
-def attended(kind, spec, batch, blocks):
-    return cases.filled_store(kind, spec, batch, blocks).attend(*cases.attention_inputs(spec, batch), batch, spec)
 
 
 def assert_same_recurrence(operation, batch, states, *inputs):
@@ -97,6 +94,14 @@ def test_rms_norm(kind, shape):
     norm.fuse(module)
     assert "forward" in vars(module)
     assert_close(module(inputs), expected)
+
+
+def test_a_large_weight_in_sixteen_bits_keeps_its_offset():
+    module = Gemma3RMSNorm(32).to(cases.DEVICE, torch.bfloat16).requires_grad_(False)
+    module.weight.fill_(100)
+    norm.fuse(module)
+    assert "forward" in vars(module)
+    assert_close(module(torch.ones_like(module.weight)), torch.full_like(module.weight, 101), 0.5)
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,9 @@ class Parity:
         """Sends the texts through the engine's own loop. Returns the error, if it is tolerable."""
         slots = _SLOTS if self._spec.state_bytes else 0
         forced = _Forced(runner, self._texts)
-        forced.allocate(self._spec, _BLOCKS, slots)
         loop = Loop(Scheduler(_STEP_TOKENS, _ROWS, Memory(_BLOCKS, slots, paged)), forced)
         with reduced(forward.model):
+            forced.allocate(self._spec, _BLOCKS, slots)  # a graph keeps the boundaries that it was recorded with
             ends = self._run(loop)
         errors = []
         for (index, row), end in ends.items():

@@ -24,14 +24,16 @@ def fuse(module: Any) -> None:
     if len(inspect.signature(module.forward).parameters) != 1:
         return
     # Off centre, to tell it from a layer norm; uneven, to tell it from a grouped one; and once as small as epsilon.
-    ramp = torch.linspace(0.1, 2, len(weight), device=weight.device)
-    probe = torch.stack([ramp, -ramp * epsilon**0.5]).to(weight.dtype)
-    expected, rounding = module(probe), 4 * torch.finfo(weight.dtype).eps
+    ramp = torch.linspace(0.1, 2, len(weight), dtype=torch.float32, device=weight.device)
+    probe = torch.stack([ramp, -ramp * epsilon**0.5])
+    if module(probe.to(weight.dtype)).dtype != weight.dtype:
+        return
+    # With a weight of our own, since beside a large one an offset looks like rounding.
+    expected = torch.func.functional_call(module, {"weight": ramp}, probe)
     for offset in (0.0, 1.0):  # Gemma and Qwen3.5 store the weight less one
-        ours = partial(rms_norm, weight=weight, offset=offset, epsilon=epsilon)
-        if expected.dtype == weight.dtype and torch.allclose(ours(probe), expected, rtol=rounding + 1e-5, atol=1e-6):
+        if torch.allclose(rms_norm(probe, ramp, offset, epsilon), expected.float(), rtol=1e-4):
+            ours = partial(rms_norm, weight=weight, offset=offset, epsilon=epsilon)
             module.forward = partial(_where_alike, ours, module.forward, weight.dtype)
-            return
 
 
 def _where_alike(ours: Any, own: Any, dtype: torch.dtype, hidden_states: Tensor) -> Tensor:
