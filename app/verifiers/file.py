@@ -17,6 +17,8 @@ from safetensors.numpy import save
 from ..errors import InvalidInput
 from ..storage.files import check_version
 from .heads import Familiarity, Floats, Head
+from .probes import Readout
+from .running import RunningHead
 
 FORMAT, VERSION = "lasttoken verifier", 2
 
@@ -26,7 +28,7 @@ class Part(Protocol):
         """What no training leaves behind."""
 
 
-KINDS: dict[str, type[Part]] = {"state": Head, "mahalanobis": Familiarity}
+KINDS: dict[str, type[Part]] = {"state": Head, "mahalanobis": Familiarity, "running": RunningHead, "readout": Readout}
 
 
 def pack(values: Mapping[str, Any]) -> bytes:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field
 
 from .heads import sigmoid
+from .pruning import Pruning
 
 _SUREST = 1e-6
 
@@ -84,6 +85,7 @@ class Policy(BaseModel):
     right: Line | None = Field(None, description="The chance that the leader is right.")
     rescue: Line | None = Field(None, description="The chance that a wrong leader gives way to a right one.")
     price: float = Field(0, description="Sampling goes on while the chance that it mends the answer is this high.")
+    pruning: Pruning | None = Field(None, description="Ends a sample that falls behind the best answer before it.")
 
     def confidence(self, standing: Standing) -> float | None:
         return self.right.chance(standing.evidence) if self.right and standing.evidence else standing.score

@@ -2,16 +2,21 @@ import json
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...storage.files import atomic_path
 from ...storage.states import StateStore
 from ...training.trainer import Trainer
 from ...training.verifier.dataset import LabelledStates
-from ...training.verifier.page import render
+from ...training.verifier.page import render, render_probe
 from ...training.verifier.policies import with_policy
 from ...training.verifier.report import evaluate, quality, summary
+from ...training.verifier.running import with_running_head
 from ...training.verifier.selection import select
-from ...verifiers.verifier import WEIGHTS
+from ...training.verifier.targets import Targets, train_probe
+from ...training.verifier.token_report import add_tokens
+from ...training.verifier.tokens import has_tokens
+from ...verifiers.verifier import WEIGHTS, Verifier
 from ..context import Context, Result, process_rank
 from ..training_status import status_callback
 from .settings import TrainVerifierSettings
@@ -20,6 +25,8 @@ from .settings import TrainVerifierSettings
 def run(settings: TrainVerifierSettings, context: Context) -> Result:
     folder = settings.folder(context.data_dir)
     stores = [StateStore(path) for path in dict.fromkeys(settings.store)]
+    if any(sample.target is not None for store in stores for sample in store):
+        return _probe(settings, stores, context)
     data = LabelledStates(stores, settings.val_split, settings.test_split, settings.seed, settings.calibration_split)
 
     def prepare(trainer: Trainer) -> None:
@@ -27,30 +34,51 @@ def run(settings: TrainVerifierSettings, context: Context) -> Result:
         if settings.overwrite or not context.resume:
             trainer.discard_checkpoints(keep_resumable=context.resume)
 
+    config = settings.trainer_config(folder / "checkpoints")
     selection = select(
         data,
-        settings.trainer_config(folder / "checkpoints"),
+        config,
         on_layer=lambda done: context.progress(done, len(data.layers), "layers"),
         prepare=prepare,
     )
+    verifier, contest = selection.verifier, None
+    if has_tokens(data):
+        verifier, contest = with_running_head(data, selection, config, prepare)
     if process_rank():
         return Result([])
 
-    own_settings = settings.model_dump(mode="json", exclude={"store", "name", "overwrite"})
-    verifier = with_policy(selection.verifier, data, settings.seed)
+    verifier = with_policy(verifier, data, settings.seed)
     report = evaluate(data, replace(selection, verifier=verifier), settings.seed)
-    report |= {"name": settings.name, "settings": own_settings}
-    contents = {
-        folder / WEIGHTS: replace(verifier, quality=quality(report)).to_bytes(),
-        folder / "report.json": json.dumps(report, indent=1, allow_nan=False).encode(),
-        folder / "report.html": render(report).encode(),
-    }
-    _replace_together(contents)
-    return Result(list(contents), summary(report))
+    if contest:
+        add_tokens(report, data, verifier, contest, settings.seed)
+    elif any(store.manifest.every for store in stores):
+        report["findings"].append("The stores do not keep the same tokens, so the verifier has no running head.")
+    report |= _about(settings)
+    return Result(_save(folder, replace(verifier, quality=quality(report)), report, render(report)), summary(report))
 
 
-def _replace_together(contents: dict[Path, bytes]) -> None:
+def _probe(settings: TrainVerifierSettings, stores: list[StateStore], context: Context) -> Result:
+    if process_rank():
+        return Result([])
+    data = Targets(stores, settings.val_split, settings.test_split, settings.seed)
+    verifier, report = train_probe(data, settings.seed, lambda done: context.progress(done, len(data.layers), "layers"))
+    whole = report | _about(settings)
+    outputs = _save(settings.folder(context.data_dir), verifier, whole, render_probe(whole))
+    return Result(outputs, {name: report[name] for name in ("verdict", "verifier", "test", "baselines")})
+
+
+def _about(settings: TrainVerifierSettings) -> dict[str, Any]:
+    return {"name": settings.name, "settings": settings.model_dump(mode="json", exclude={"store", "name", "overwrite"})}
+
+
+def _save(folder: Path, verifier: Verifier, report: dict[str, Any], page: str) -> list[Path]:
     """All are written before any is renamed, and the first, which is what a server reads, is renamed last."""
+    contents = {
+        folder / WEIGHTS: verifier.to_bytes(),
+        folder / "report.json": json.dumps(report, indent=1, allow_nan=False).encode(),
+        folder / "report.html": page.encode(),
+    }
     with ExitStack() as renames:
         for path, content in contents.items():
             renames.enter_context(atomic_path(path)).write_bytes(content)
+    return list(contents)

@@ -41,11 +41,9 @@ class LabelledStates:
         labels = np.array([sample.label for sample in self.samples], dtype=np.float32)
         clusters = merged_groups(self.samples)
         store_of_row = np.repeat(np.arange(len(stores)), [len(store) for store in stores])
-        self.recipe = _shared_recipe(stores)
+        self.recipe = shared_recipe(stores)
         asked = find_questions(stores, self.samples, self.recipe, clusters)
-        self.subject: Subject = "generated answers" if asked else "supplied answers"
-        if all(sample.question is None for sample in self.samples):
-            self.subject = "texts"
+        self.subject = subject_of(self.samples, generated=bool(asked))
         parts = split_by_group(clusters, labels, val_split, test_split, seed, calibration_split if asked else 0)
         part_of_row = np.zeros(len(labels), int)
         for number, rows in enumerate(parts):
@@ -66,9 +64,9 @@ class LabelledStates:
         self.greedy_stores = [greedy for store in stores if asked and (greedy := store.greedy)]
         for store in (*stores, *self.greedy_stores):
             for layer in self.layers:
-                _check(store, layer)
+                check_states(store, layer)
             if self.has_prompts:
-                _check(store, "prompt")
+                check_states(store, "prompt")
 
     def states(self, source: Source, split: Split) -> NDArray[np.float32]:
         return self.states_at(source, split.rows)
@@ -86,7 +84,7 @@ class LabelledStates:
         return states
 
 
-def _shared_recipe(stores: Sequence[StateStore]) -> Recipe | None:
+def shared_recipe(stores: Sequence[StateStore]) -> Recipe | None:
     """Stores that differ in more than their number of samples have none."""
     found = [Recipe.among(store.manifest.settings) for store in stores]
     recipes = [each.model_copy(update={"temperature": each.sampling_temperature}) for each in found if each]
@@ -95,11 +93,17 @@ def _shared_recipe(stores: Sequence[StateStore]) -> Recipe | None:
     return min(recipes, key=lambda each: each.n)
 
 
+def subject_of(samples: Sequence[Sample], generated: bool) -> Subject:
+    if all(sample.question is None for sample in samples):
+        return "texts"
+    return "generated answers" if generated else "supplied answers"
+
+
 def _mapped(store: StateStore, source: Source) -> NDArray[np.float32]:
     return np.asarray(store.prompt_hidden if source == "prompt" else store.layer(source))
 
 
-def _check(store: StateStore, source: Source) -> None:
+def check_states(store: StateStore, source: Source) -> None:
     name = PROMPT if source == "prompt" else store.file(source)
     if len(bad := np.flatnonzero(~np.isfinite(_mapped(store, source)).all(axis=1))):
         raise InvalidInput(

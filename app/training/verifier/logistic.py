@@ -51,8 +51,19 @@ def tuned_head(states: Array, labels: Array, held_states: Array, held_labels: Ar
 
 
 def calibrated(head: Head, states: Array, labels: Array) -> Head:
-    """Platt scaling, folded into the head. Soft targets keep it finite where the classes separate."""
-    logits = head.logits(states).astype(np.float64)
+    """Platt scaling, folded into the head."""
+    factor, offset = platt(head.logits(states), labels)
+    return replace(
+        head,
+        weight=head.weight * factor,
+        output_weight=head.output_weight * factor,
+        bias=(head.bias.astype(np.float64) * factor + offset).astype(np.float32),
+    )
+
+
+def platt(logits: Array, labels: Array) -> tuple[float, float]:
+    """A factor and an offset. Soft targets keep them finite where the classes separate."""
+    logits = logits.astype(np.float64)
     centre, spread = logits.mean(), logits.std() or 1.0
     standard = (logits - centre) / spread
     right, wrong = float(labels.sum()), float((1 - labels).sum())
@@ -64,10 +75,4 @@ def calibrated(head: Head, states: Array, labels: Array) -> Head:
         return (np.logaddexp(0, scaled) - targets * scaled).mean(), np.array([(error * standard).mean(), error.mean()])
 
     slope, offset = minimize(loss_and_gradient, [1, 0], jac=True, bounds=[(_LEAST_SLOPE, None), (None, None)]).x
-    factor = float(slope / spread)
-    return replace(
-        head,
-        weight=head.weight * factor,
-        output_weight=head.output_weight * factor,
-        bias=((head.bias - float(centre)) * factor + float(offset)).astype(np.float32),
-    )
+    return float(slope / spread), float(offset - centre * slope / spread)

@@ -14,12 +14,14 @@ from ...verifiers.verifier import Verifier
 from .calibration import calibrate
 from .dataset import LabelledStates
 from .logistic import tuned_head
+from .pruning import rules_for
 from .questions import Question
 from .replay import Episode, episodes_of, prompt_states, replay
 
 PRICES = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.15, 0.25, 1.0)
 TOLERATED_LOSS = 0.005  # of accuracy, for the sake of fewer samples
 BUDGET = 0.3  # of n, on average. Past it, a sample mends little
+LEAST_SAVING = 0.1  # of tokens, for pruning to be worth its risk
 _ORDERS = 4  # in which each question's samples are replayed
 _REPLAYS = 2000  # are enough for a few weights
 
@@ -38,6 +40,8 @@ def with_policy(verifier: Verifier, data: LabelledStates, seed: int) -> Verifier
         for split in (questions.validation, independent(questions.calibration))
     )
     policy = fit_policy(Policy(n=recipe.n if recipe.sampling_temperature else 1, greedy=greedy), validation, seed)
+    if verifier.running:
+        policy = _pruned_if_it_pays(policy, validation, verifier.running.every)
     return replace(verifier, policy=policy, guarantee=guarantee_of(policy, validation, calibration, data))
 
 
@@ -97,6 +101,18 @@ def _cheapest(policy: Policy, episodes: Sequence[Episode]) -> Policy:
             tried.append((priced, outcomes.right.mean()))
     best = max(accuracy for _, accuracy in tried)
     return [priced for priced, accuracy in tried if accuracy >= best - TOLERATED_LOSS][-1]
+
+
+def _pruned_if_it_pays(policy: Policy, episodes: Sequence[Episode], every: int) -> Policy:
+    """With the harshest rule that keeps the accuracy, as every gentler one does, if that saves enough."""
+    whole, chosen = replay(policy, episodes), policy
+    for rule in rules_for([each.traces for each in episodes], every):
+        outcomes = replay(pruned := policy.model_copy(update={"pruning": rule}), episodes)
+        if outcomes.right.mean() < whole.right.mean() - TOLERATED_LOSS:
+            break
+        if outcomes.tokens.sum() <= (1 - LEAST_SAVING) * whole.tokens.sum():
+            chosen = pruned
+    return chosen
 
 
 def _promise(data: LabelledStates) -> Head | None:

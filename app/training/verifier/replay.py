@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Self
 
 import numpy as np
 
 from ...verifiers.policy import Candidate, Policy, Standing, vote
+from ...verifiers.pruning import NONE_FINISHED, Pruning
 from ...verifiers.verifier import Verifier
 from .dataset import LabelledStates
 from .metrics import Array
+from .pruning import Trace, spent
 from .questions import Question
+from .tokens import TokenStates
 
 NEVER = -1.0  # the confidence of a question that no threshold answers
 
@@ -22,12 +26,25 @@ class Episode:
     candidates: list[Candidate]
     right: list[bool]
     promise: float = 0
+    traces: Sequence[Trace] = ()  # from a running head
 
     def standings(self, n: int) -> list[Standing]:
         return [vote(self.candidates[:drawn], self.promise) for drawn in range(1, min(n, len(self.right)) + 1)]
 
     def taking(self, order: Sequence[int]) -> Self:
-        return replace(self, candidates=[self.candidates[at] for at in order], right=[self.right[at] for at in order])
+        each = {"candidates": self.candidates, "right": self.right, "traces": self.traces}
+        return replace(self, **{name: [values[at] for at in order] for name, values in each.items() if values})  # type: ignore[arg-type]
+
+    def pruned(self, rule: Pruning) -> Self:
+        """Each answer is measured against the best one before it. One that is pruned counts as cut off."""
+        candidates, right, best = [], [], NONE_FINISHED
+        for candidate, is_right, trace in zip(self.candidates, self.right, self.traces, strict=True):
+            if (tokens := spent(rule, [trace], best)[0]) < trace.length:
+                candidate, is_right = replace(candidate, score=None, tokens=tokens), False
+            best = max(best, NONE_FINISHED if candidate.score is None else candidate.score)
+            candidates.append(candidate)
+            right.append(is_right)
+        return replace(self, candidates=candidates, right=right)
 
 
 @dataclass(frozen=True)
@@ -45,13 +62,16 @@ def episodes_of(questions: Sequence[Question], data: LabelledStates, verifier: V
         [*([each.greedy] if greedy and each.greedy else []), *zip(each.rows, each.answers, strict=True)]
         for each in questions
     ]
-    states = data.states_at(verifier.layer, np.array([row for answers in drawn for row, _ in answers], int))
+    rows = np.array([row for answers in drawn for row, _ in answers], int)
+    states = data.states_at(verifier.layer, rows)
+    traces = TokenStates(data).traces(verifier, rows) if verifier.running else []
+    scores = [float(each.scores[-1]) for each in traces] if verifier.running else verifier.score(states).tolist()
     flags = verifier.unfamiliar(states)
     assert flags is not None and data.recipe
-    readings = zip(verifier.score(states).tolist(), flags.tolist(), strict=True)
+    readings = zip(scores, flags.tolist(), strict=True)
     head = verifier.promise
     promises = head.logits(prompt_states(questions, data)) if head else np.zeros(len(questions))
-    episodes = []
+    episodes, traced = [], iter(traces)
     for answers, promise in zip(drawn, promises.tolist(), strict=True):
         candidates = [
             Candidate(
@@ -63,7 +83,11 @@ def episodes_of(questions: Sequence[Question], data: LabelledStates, verifier: V
             )
             for (_, sample), (score, unfamiliar) in zip(answers, readings, strict=False)
         ]
-        episodes.append(Episode(candidates, [sample.label == 1 for _, sample in answers], promise))
+        episodes.append(
+            Episode(
+                candidates, [sample.label == 1 for _, sample in answers], promise, list(islice(traced, len(answers)))
+            )
+        )
     return episodes
 
 
@@ -73,7 +97,7 @@ def prompt_states(questions: Sequence[Question], data: LabelledStates) -> Array:
 
 def replay(policy: Policy, episodes: Sequence[Episode]) -> Outcomes:
     rows = []
-    for episode in episodes:
+    for episode in (each.pruned(policy.pruning) for each in episodes) if policy.pruning else episodes:
         standings = (vote(episode.candidates[:drawn], episode.promise) for drawn in range(1, policy.n + 1))
         end = next(filter(policy.is_done, standings))
         confidence = policy.confidence(end)

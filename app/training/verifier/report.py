@@ -21,6 +21,7 @@ from .metrics import (
     with_interval,
 )
 from .selection import Selection
+from .tokens import scores_at
 from .verdict import findings, verdict
 
 FORMAT, VERSION = "lasttoken verifier report", 2
@@ -30,7 +31,7 @@ _ROC_POINTS = np.linspace(0, 1, 101)
 def evaluate(data: LabelledStates, selection: Selection, seed: int) -> dict[str, Any]:
     test, verifier = data.test, selection.verifier
     states = data.states(verifier.layer, test)
-    scores = verifier.score(states)
+    scores = scores_at(verifier, data, test.rows)
     rivals = baseline_scores(data, selection, seed)
     bootstrap = Bootstrap(test.clusters, seed)
     mixed = [rows for rows in rows_by_group(test.groups) if np.ptp(test.labels[rows])]

@@ -39,7 +39,12 @@ class Selection:
     chosen: Candidate
     plain: Candidate
     candidates: list[Candidate]
-    layer_aurocs: dict[int, float]
+    by_layer: list[Candidate]
+    head: Head  # the chosen one's, calibrated
+
+    @property
+    def layer_aurocs(self) -> dict[int, float]:
+        return {each.layer: each.auroc for each in self.by_layer}
 
 
 def select(
@@ -69,7 +74,7 @@ def select(
         trained_on=data.subject if data.recipe else None,
         familiarity=fit_familiarity(known, held),
     )
-    return Selection(verifier, chosen, plain, candidates, {each.layer: each.auroc for each in by_layer})
+    return Selection(verifier, chosen, plain, candidates, by_layer, head)
 
 
 def _plain(data: LabelledStates) -> Candidate:
@@ -87,17 +92,21 @@ def _trained(
     config = config.model_copy(update={"output_dir": config.output_dir and config.output_dir / name})
     trainer = Trainer(network, _rows(data, start.layer, data.train), _rows(data, start.layer, data.validation), config)
     prepare(trainer)
-    history = trainer.train()
+    trainer.train()
     trainer.restore_best()
     head = network.head()
+    return Candidate(name, start.layer, head, _validation_auroc(head, start.layer, data), start.c, curves(trainer))
+
+
+def curves(trainer: Trainer) -> dict[str, Any]:
+    history = trainer.history
     stride = -(-len(history) // _CURVE_POINTS)
     losses = [
         {"step": first + len(steps), **{term: float(np.mean([step[term] for step in steps])) for term in steps[0]}}
         for first in range(0, len(history), stride)
         if (steps := history[first : first + stride])
     ]
-    run = {"losses": losses, "validation": trainer.evaluations, "alerts": trainer.alerts}
-    return Candidate(name, start.layer, head, _validation_auroc(head, start.layer, data), start.c, run)
+    return {"losses": losses, "validation": trainer.evaluations, "alerts": trainer.alerts}
 
 
 def _rows(data: LabelledStates, layer: int, split: Split) -> TensorRows:
