@@ -27,7 +27,7 @@ from .sampling import Options
 
 Position = Literal["final", "text", "prompt", "mean"]  # each gives one vector a row
 AnyPosition = Literal[Position, "all"]
-FinishReason = Literal["eos_token", "stop_sequence", "length"]
+FinishReason = Literal["eos_token", "stop_sequence", "length", "pruned"]
 _Model = TypeVar("_Model", bound=BaseModel)
 _SHOWN_ERRORS = 5
 _MAX_FIELDS = 1024  # each unknown one is an error that takes a kilobyte; lists fail fast for the same reason
@@ -343,6 +343,10 @@ class Parameters(TemplateOptions, SamplingOptions):
     logprobs: bool = Field(False, description="Of each generated token, before temperature and penalties.")
     return_prompt_state: bool = Field(False, description="Adds the state of each prompt's last token.")
     verifier: FilledText | None = Field(None, description="A trained verifier's name; adds score and best.")
+    verifiers: list[FilledText] = Field([], max_length=64, description="More names; adds scores_by_verifier.")
+    token_scores: bool = Field(False, description="Adds the verifier's running score after each token.")
+    prune: bool = Field(False, description="Ends the answers whose running score has fallen behind their input's best.")
+    prune_horizon: Integer | None = Field(None, ge=1, description="From this length only the leader goes on.")
     accuracy: Number | None = Field(None, gt=0, le=1, description="answer only: this share of given answers is right.")
     do_sample: bool | None = Field(None, description="true with no temperature means temperature 1.")
     details: bool = Field(False, description="Adds text-generation details for a single string.")
@@ -374,6 +378,12 @@ class Parameters(TemplateOptions, SamplingOptions):
             raise ValueError('accuracy needs "mode": "answer"')
         if self.mode == "answer" and not self.verifier:
             raise ValueError("answer mode needs a verifier")
+        if not self.verifier and (self.token_scores or self.prune):
+            raise ValueError(f"{'prune' if self.prune else 'token_scores'} needs verifier, whose running head it uses")
+        if self.prune and self.mode == "embed":
+            raise ValueError("prune has nothing to stop in embed mode")
+        if self.prune_horizon and not self.prune:
+            raise ValueError('prune_horizon needs "prune": true')
         if self.mode == "answer" and self.best_of > 1:
             raise ValueError("answer mode picks the best by itself: use n for the most samples, not best_of")
         if self.mode == "embed" and self.drawn > 1:
@@ -419,6 +429,7 @@ class PredictRequest(Strict):
 
 
 Vector = list[float] | str
+Score = float | dict[str, float] | None  # a probe for classes gives each one's probability
 
 
 class PredictReply(BaseModel):
@@ -447,7 +458,9 @@ class PredictReply(BaseModel):
     token_ids: list[list[int]] | None = None
     logprobs: list[list[float]] | None = None
     greedy: list[bool] | None = Field(None, description="embed with logprobs: every scored token was the likeliest.")
-    score: list[float | None] | None = Field(None, description="The verifier's; null for a row that was cut off.")
+    score: list[Score] | None = Field(None, description="For a row that was cut off, its running score or null.")
+    scores_by_verifier: dict[str, list[Score]] | None = None
+    token_scores: list[list[float]] | None = Field(None, description="After each token. The last is the row's score.")
     unfamiliar: list[Literal[0, 1]] | None = Field(None, description="1 for a state unlike the verifier's training.")
     best: list[int] | None = Field(None, description="For each input, its best row, counted from 0 to n - 1.")
     warning: str | None = None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schemas import AnyPosition, FinishReason
+from ..schemas import AnyPosition, FinishReason, Score
 from .connection import Body
 from .vectors import as_matrix
 
@@ -40,7 +40,7 @@ class Result:
     token_ids: list[list[int]] | None
     logprobs: list[list[float]] | None
     greedy: list[bool] | None
-    score: list[float | None] | None
+    score: list[Score] | None
     best: list[int] | None
     warning: str | None
     positions: list[list[int]] | None = None
@@ -49,6 +49,8 @@ class Result:
     confidence: list[float | None] | None = None
     samples: list[int] | None = None
     tokens_spent: list[int] | None = None
+    token_scores: list[list[float]] | None = None
+    scores_by_verifier: dict[str, list[Score]] | None = None
 
 
 def read_result(reply: Body) -> Result:

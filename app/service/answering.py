@@ -8,6 +8,7 @@ from typing import Any
 from ..engine.protocol import Engine
 from ..verifiers.forms import after_reasoning
 from ..verifiers.policy import Candidate, Standing, vote
+from ..verifiers.pruning import NONE_FINISHED
 from .asking import Asking
 from .call import Call
 from .planning import Plan
@@ -23,7 +24,7 @@ class AnswerCall(Call):
     def __init__(
         self,
         asking: Asking,
-        plan: Callable[[int, list[int]], Plan],
+        plan: Callable[[int, list[int], tuple[float, ...]], Plan],
         engine: Engine,
         identity: dict[str, str],
         on_progress: Callable[[], None] | None,
@@ -36,7 +37,7 @@ class AnswerCall(Call):
         self._round: Call | None = None  # the latest after the first
         self._later_tokens = 0
         self._cancelled = self._sent = False
-        super().__init__(plan(0, self._open), engine, identity, on_progress)
+        super().__init__(plan(0, self._open, ()), engine, identity, on_progress)
 
     @property
     def generated_tokens(self) -> int:
@@ -75,7 +76,7 @@ class AnswerCall(Call):
             self._raise_failure()
             self._take(self._round.rows() if self._round else list(map(self._row, self._open)))
             if self._open:
-                plan = self._plan_round(len(self._drawn[self._open[0]]), self._open)
+                plan = self._plan_round(len(self._drawn[self._open[0]]), self._open, tuple(map(self._best, self._open)))
                 self._round = started = Call(plan, self._engine, self._identity, None)
                 if self._cancelled:
                     started.cancel()
@@ -87,12 +88,15 @@ class AnswerCall(Call):
         if self._on_progress:
             self._on_progress()
 
+    def _best(self, question: int) -> float:
+        return max((each.score for _, each in self._drawn[question] if each.score is not None), default=NONE_FINISHED)
+
     def _take(self, rows: list[Row]) -> None:
         self._later_tokens += self._round.generated_tokens if self._round else 0
         for question, row in zip(self._open, rows, strict=True):
             form, logprob = self._asking.recipe.form(row.text), sum(row.logprobs or ())
             drawn = self._drawn[question]
-            drawn.append((row, Candidate(form, row.score, logprob, row.n_tokens, bool(row.unfamiliar))))
+            drawn.append((row, Candidate(form, row.final_score, logprob, row.n_tokens, bool(row.unfamiliar))))
             standing = vote([candidate for _, candidate in drawn], row.promise)
             if self._asking.policy.is_done(standing):
                 self._decided[question] = self._decide(drawn, standing)

@@ -36,18 +36,23 @@ class Asking:
         self.policy = verifier.policy.model_copy(update={"n": options["n"]})
         if self.policy.greedy and self.policy.n == 1:
             options["temperature"] = 0
+        calibrated = {"prune": bool(rule := verifier.policy.pruning), "prune_horizon": rule and rule.horizon}
+        if "prune" not in parameters.model_fields_set or (parameters.prune and not parameters.prune_horizon and rule):
+            options |= calibrated
         inputs = [self._input(item, _field(request, index)) for index, item in enumerate(request.items)]
         self.whole = PredictRequest.model_construct(
             inputs=inputs, parameters=parameters.model_copy(update=options), priority=request.priority
         )
         """All that may be drawn, as one request in generate mode."""
 
-        departed = departure_warnings(self.whole, verifier, codec)
+        departed = departure_warnings(self.whole, name or "", verifier, codec)
         self.warnings = [*dict.fromkeys(self.warnings), *departed]
         if self.threshold is not None and self.policy.n != verifier.policy.n:
             self.warnings.append(f"The accuracy is guaranteed only at n {verifier.policy.n}, and n is {self.policy.n}.")
         elif self.threshold is not None and departed:
             self.warnings.append("The accuracy is guaranteed only under the recipe.")
+        elif self.threshold is not None and self.whole.parameters.model_dump(include=set(calibrated)) != calibrated:
+            self.warnings.append("The accuracy is guaranteed only where prune is left to the verifier.")
         self._seeds = None if parameters.seed is None else input_seeds(parameters.seed, len(inputs))
         if self._seeds is not None and len(self._seeds) != len(inputs):
             raise InvalidInput(f"{len(self._seeds)} given for {len(inputs)} inputs", "parameters.seed")

@@ -19,10 +19,9 @@ _SHAPE_A_DRAW = ("top_k", "top_p", "min_p", "typical_p")
 _SHOWN, _NAMED = 60, 5  # characters of a value, and template variables
 
 
-def departure_warnings(request: PredictRequest, verifier: Verifier | None, codec: TextCodec) -> list[str]:
-    if not (verifier and verifier.recipe and (found := departures(request, verifier, codec))):
+def departure_warnings(request: PredictRequest, name: str, verifier: Verifier, codec: TextCodec) -> list[str]:
+    if not (verifier.recipe and (found := departures(request, verifier, codec))):
         return []
-    name = request.parameters.verifier
     return [
         f"This request departs from the recipe of the verifier {name}, so its scores may mislead: "
         f"{'; '.join(found)}. GET /verifiers/{name} shows the recipe."

@@ -1,15 +1,18 @@
 """Turns a valid request into the engine's, and records how to read each row back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Span, Wanted
 from ..errors import ContextExceeded, InvalidInput
 from ..model.text import TextCodec
-from ..schemas import AnyPosition, Position, PredictRequest, input_seeds
-from ..verifiers.verifier import Verifier
+from ..schemas import AnyPosition, Parameters, Position, PredictRequest, input_seeds
+from ..verifiers.pruning import Pruning
+from ..verifiers.verifier import NO_RUNNING_HEAD, Verifier
 from .options import Samplings
 from .prompts import PromptEncoder, Spelling
 from .results import Extras, Token
+from .scoring import seat
 
 
 @dataclass
@@ -37,6 +40,24 @@ def engine_layer(facts: EngineFacts, layer: int, final_norm: bool, field: str = 
     return found
 
 
+def verifier_field(parameters: Parameters, name: str) -> str:
+    return "parameters.verifier" if name == parameters.verifier else "parameters.verifiers"
+
+
+def _pruning(parameters: Parameters, verifier: Verifier) -> Pruning | None:
+    """Also refuses what needs a running head, where there is none."""
+    for option in ("token_scores", "prune"):
+        if getattr(parameters, option) and not verifier.running:
+            raise InvalidInput(f"{parameters.verifier} {NO_RUNNING_HEAD}", f"parameters.{option}")
+    if not parameters.prune:
+        return None
+    if horizon := parameters.prune_horizon:
+        return (verifier.pruning or Pruning(horizon=horizon)).model_copy(update={"horizon": horizon})
+    if not verifier.pruning:
+        raise InvalidInput(f"{parameters.verifier} has no calibrated horizon; set prune_horizon", "parameters.prune")
+    return verifier.pruning
+
+
 class Plan:
     def __init__(
         self,
@@ -44,7 +65,7 @@ class Plan:
         extras: Extras | None,
         codec: TextCodec,
         facts: EngineFacts,
-        verifier: Verifier | None,
+        verifiers: Mapping[str, Verifier],
     ) -> None:
         self.request = request
         self.parameters = parameters = request.parameters
@@ -52,7 +73,7 @@ class Plan:
         self.lists_tokens = parameters.details or (parameters.logprobs and extras is not None and not extras.voting)
         self.codec = codec
         self.facts = facts
-        self.verifier = verifier
+        self.verifier = verifier = verifiers.get(parameters.verifier or "")
         self.warnings = list(self.extras.warnings)
 
         self.last_layer = engine_layer(facts, -1, parameters.final_norm, "parameters.final_norm")
@@ -61,10 +82,16 @@ class Plan:
         self._positions: set[AnyPosition] = {parameters.position}
         if parameters.return_prompt_state:
             self._positions.add("prompt")
-        if verifier:
-            self.verifier_layer = engine_layer(facts, verifier.layer, verifier.final_norm, "parameters.verifier")
-            layers.add(self.verifier_layer)
-            self._positions.add(verifier.position)
+        self.judges, self._projection = seat(
+            verifiers,
+            lambda name, layer: engine_layer(
+                facts, layer, verifiers[name].final_norm, verifier_field(parameters, name)
+            ),
+        )
+        layers.update(judge.layer for judge in self.judges.values())
+        self._positions.update(each.position for each in verifiers.values())
+        self.ranks = bool(verifier and not verifier.classes)  # its scores say which row is best
+        self.pruning = _pruning(parameters, verifier) if verifier else None
         if verifier and verifier.promise and self.extras.voting:
             self.promise_layer = engine_layer(facts, -1, verifier.final_norm, "parameters.verifier")
             layers.add(self.promise_layer)
@@ -98,11 +125,12 @@ class Plan:
     @property
     def warning(self) -> str | None:
         warnings = [*self.warnings, *sorted(self._encoder.warnings)]
-        if self.verifier and self.verifier.dtype != self.facts.dtype:
-            warnings.append(
-                f"The verifier {self.parameters.verifier} was trained on {self.verifier.dtype} states, "
-                f"and this model runs in {self.facts.dtype}; its scores may be less well calibrated."
-            )
+        warnings += [
+            f"The verifier {name} was trained on {judge.verifier.dtype} states, "
+            f"and this model runs in {self.facts.dtype}; its scores may be less well calibrated."
+            for name, judge in self.judges.items()
+            if judge.verifier.dtype != self.facts.dtype
+        ]
         return " ".join(warnings) or None
 
     def _generate(self, prompt: list[int], index: int, name: str) -> PlannedInput:
@@ -113,7 +141,7 @@ class Plan:
                 f"a prompt of {self._counted(prompt)} tokens leaves no room in the context of {context}", name
             )
         sampling = self._samplings.of(prompt, room)
-        ranked_by_logprob = parameters.best_of > parameters.n and not self.verifier
+        ranked_by_logprob = parameters.best_of > parameters.n and not self.ranks
         scored = parameters.logprobs or parameters.details or ranked_by_logprob or self.extras.voting
         scored_from = len(prompt) if scored else None
         known: dict[Position, int] = {"prompt": len(prompt) - 1}
@@ -175,7 +203,8 @@ class Plan:
 
     def _span(self, start: int, most_tokens: int) -> Span | None:
         mean, every = "mean" in self._positions, self.parameters.every if "all" in self._positions else 0
-        return Span(start, mean, every) if most_tokens and (mean or every) else None
+        wanted = most_tokens and (mean or every or self._projection)
+        return Span(start, mean, every, self._projection) if wanted else None
 
     def _counted(self, tokens: list[int]) -> str:
         return f"at least {len(tokens)}" if len(tokens) > 2 * self.facts.context else str(len(tokens))

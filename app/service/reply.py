@@ -48,7 +48,13 @@ def build_reply(plan: Plan, rows: list[Row], arrays: bool) -> dict[str, Any]:
         if not generating:
             reply["greedy"] = [row.greedy for row in rows]
     if plan.verifier:
-        reply["score"], reply["best"] = [row.score for row in rows], best_rows(rows, parameters.n)
+        reply["score"] = [row.score for row in rows]
+    if plan.ranks:
+        reply["best"] = best_rows(rows, parameters.n)
+    if parameters.verifiers:
+        reply["scores_by_verifier"] = {n: [row.scores_by_verifier[n] for row in rows] for n in parameters.verifiers}
+    if parameters.token_scores:
+        reply["token_scores"] = [row.token_scores for row in rows]
     if rows[0].unfamiliar is not None:
         reply["unfamiliar"] = [row.unfamiliar for row in rows]
     if plan.warning:

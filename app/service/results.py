@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schemas import FinishReason
+from ..schemas import FinishReason, Score
 
 State = NDArray[np.float32]
 
@@ -18,6 +18,7 @@ class Extras:
     prompt_logprobs: bool = False  # score the prompt too, for OpenAI's echo
     refuse_cut: bool = False  # the reply has no place for a flag, so an embed input that is too long is an error
     voting: bool = False  # each row keeps what answer mode's policy reads
+    rivals: tuple[float, ...] = ()  # for pruning: each input's best score before this request
     warnings: tuple[str, ...] = ()  # for the reply, beside the plan's own
 
 
@@ -58,14 +59,27 @@ class Row:
     greedy: bool | None = None  # embed with logprobs: every scored token was the likeliest
     tokens: list[Token] = field(default_factory=list)  # filled for `details`, and for `logprobs` with Extras
     prompt_tokens: list[Token] = field(default_factory=list)  # filled for Extras.prompt_logprobs
-    score: float | None = None  # a verifier's
+    score: Score = None  # a verifier's
+    scores_by_verifier: dict[str, Score] = field(default_factory=dict)
+    token_scores: list[float] = field(default_factory=list)
     unfamiliar: int | None = None  # None unless a verifier knows its training states
     promise: float = 0  # for Extras.voting: the logit, by the prompt's state, of any sample being right
     decision: Decision | None = None
 
     @property
     def hit_cap(self) -> int:
-        return int(self.finish_reason == "length")
+        return int(self.finish_reason in ("length", "pruned"))
+
+    @property
+    def final_score(self) -> float | None:
+        """None unless the answer is whole."""
+        return self.score if isinstance(self.score, float) and not self.hit_cap else None
+
+    @property
+    def merit(self) -> tuple[bool, bool, float]:
+        """A row that was cut off wins only among its like. Some row of each input is not pruned."""
+        score = self.score if isinstance(self.score, float) else -np.inf
+        return not self.hit_cap, self.finish_reason != "pruned", score
 
 
 @dataclass(frozen=True)
@@ -76,9 +90,10 @@ class Delta:
     token: Token | None  # None only when the row ends with no token at all
     text: str  # what is now safe to show: empty while a character or a stop string may be incomplete
     row: Row | None = None  # set on the row's last delta
+    score: float | None = None  # the running score after this token, if asked for
 
 
 def best_rows(rows: list[Row], n: int) -> list[int]:
-    """For each input, which of its `n` rows scored highest. A row that was cut off wins only among its like."""
-    scores = np.array([-1.0 if row.score is None else row.score for row in rows])
-    return scores.reshape(-1, n).argmax(1).tolist()
+    """For each input, which of its `n` rows has the most merit."""
+    merits = [row.merit for row in rows]
+    return [(own := merits[first : first + n]).index(max(own)) for first in range(0, len(rows), n)]

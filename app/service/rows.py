@@ -1,6 +1,6 @@
 """From what the engine reported of a row to what the request asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +11,10 @@ from ..model.text import TextCodec
 from ..schemas import Position
 from .planning import Plan
 from .results import Row, Token
+from .scoring import RowScores
 
 
-def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
+def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd, scores: Mapping[str, RowScores]) -> Row:
     parameters, index = plan.parameters, end.row // plan.parameters.drawn
     planned = plan.inputs[index]
     sent = planned.prompt.tokens
@@ -47,7 +48,6 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
         positions=positions,
     )
     if parameters.mode == "generate":
-        assert end.reason != "pruned"
         row.n_tokens, row.finish_reason = len(tokens), end.reason
         if parameters.logprobs or plan.extras.voting:
             row.logprobs = [new.logprob.logprob for new in tokens if new.logprob]
@@ -63,9 +63,13 @@ def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd) -> Row:
             each = zip(sent, _prompt_texts(plan, index), (None, *end.prompt_logprobs), strict=True)
             planned.described = [_token(plan.codec, *token) for token in each]
         row.prompt_tokens = planned.described
-    if verifier := plan.verifier:
-        read = states_at(verifier.position)[plan.verifier_layer][None]
-        row.score = None if row.hit_cap else float(verifier.score(read)[0])
+    finals = {name: each.final(states_at, not row.hit_cap) for name, each in scores.items()}
+    row.scores_by_verifier = {name: finals[name] for name in parameters.verifiers}
+    if (name := parameters.verifier) and (verifier := plan.verifier):
+        read = states_at(verifier.position)[plan.judges[name].layer][None]
+        row.score = finals[name]
+        if parameters.token_scores and isinstance(row.score, float):
+            row.token_scores = [*scores[name].running()[:-1], row.score]
         row.unfamiliar = None if (flags := verifier.unfamiliar(read)) is None else int(flags[0])
         if plan.extras.voting and verifier.promise:
             row.promise = float(verifier.promise.logits(states_at("prompt")[plan.promise_layer][None])[0])

@@ -18,7 +18,7 @@ from .call import Call
 from .departures import departure_warnings
 from .limits import check_limits, check_token_states
 from .model import open_model
-from .planning import Plan
+from .planning import Plan, verifier_field
 from .results import Extras
 
 
@@ -94,11 +94,15 @@ class Service:
         check_limits(request, self.settings, self._facts.width)
         if self.stats().open_requests >= self.settings.max_queue:
             raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
-        verifier = self._verifier(name) if (name := request.parameters.verifier) else None
-        if verifier and request.parameters.mode == "answer":
-            return self._answer(request, extras or Extras(), verifier, on_progress)
-        plan = self._plan(request, extras, verifier, departure_warnings(request, verifier, self.text))
-        return Call(plan, self._engine, self._identity, on_progress)
+        parameters = request.parameters
+        names = filter(None, dict.fromkeys([parameters.verifier, *parameters.verifiers]))
+        verifiers = {name: self._verifier(name, verifier_field(parameters, name)) for name in names}
+        if parameters.mode == "answer":
+            return self._answer(request, extras or Extras(), verifiers, on_progress)
+        warnings = [
+            each for name in verifiers for each in departure_warnings(request, name, verifiers[name], self.text)
+        ]
+        return Call(self._plan(request, extras, verifiers, warnings), self._engine, self._identity, on_progress)
 
     def predict(self, body: Any) -> dict[str, Any]:
         request = parse(PredictRequest, body)
@@ -119,25 +123,34 @@ class Service:
         self._close()
 
     def _plan(
-        self, request: PredictRequest, extras: Extras | None, verifier: Verifier | None, warnings: list[str]
+        self, request: PredictRequest, extras: Extras | None, verifiers: dict[str, Verifier], warnings: list[str]
     ) -> Plan:
-        plan = Plan(request, extras, self.text, self._facts, verifier)
+        plan = Plan(request, extras, self.text, self._facts, verifiers)
         check_token_states(plan.engine_request, self.settings, self._facts.width)
         plan.warnings += warnings
         return plan
 
     def _answer(
-        self, request: PredictRequest, extras: Extras, verifier: Verifier, on_progress: Callable[[], None] | None
+        self,
+        request: PredictRequest,
+        extras: Extras,
+        verifiers: dict[str, Verifier],
+        on_progress: Callable[[], None] | None,
     ) -> Call:
-        asking, extras = Asking(request, verifier, self.text), replace(extras, voting=True)
+        asking, extras = (
+            Asking(request, verifiers[request.parameters.verifier or ""], self.text),
+            replace(extras, voting=True),
+        )
         check_limits(asking.whole, self.settings, self._facts.width)
 
-        def plan(number: int, questions: list[int]) -> Plan:
-            return self._plan(asking.round(number, questions), extras, verifier, asking.warnings)
+        def plan(number: int, questions: list[int], rivals: tuple[float, ...]) -> Plan:
+            return self._plan(
+                asking.round(number, questions), replace(extras, rivals=rivals), verifiers, asking.warnings
+            )
 
         return AnswerCall(asking, plan, self._engine, self._identity, on_progress)
 
-    def _verifier(self, name: str, field: str | None = "parameters.verifier") -> Verifier:
+    def _verifier(self, name: str, field: str | None) -> Verifier:
         verifier = self._verifiers.get(name)
         if not same_model(verifier.fingerprint, self._identity["fingerprint"]):
             raise InvalidInput(
@@ -145,4 +158,6 @@ class Service:
                 f"{verifier.fingerprint}); this one has the fingerprint {self._identity['fingerprint']}",
                 field,
             )
+        if (width := verifier.head.mean.size) != self.width:
+            raise InvalidInput(f"{name} reads states of width {width}, and this model's have {self.width}", field)
         return verifier

@@ -59,6 +59,8 @@ class _TokenStream:
             "generated_text": None,
             "details": None,
         }
+        if delta.score is not None:
+            self._last["token_score"] = delta.score
         self._open_rows -= delta.row is not None
         if self._open_rows:
             yield self._last

@@ -69,9 +69,11 @@ def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
     def reply(call: "Call") -> Json:
         native = call.reply(arrays=True)
         data = [{"object": "embedding", "index": at, "embedding": row} for at, row in enumerate(native["hidden"])]
-        for key in native.keys() & {"score", "unfamiliar"}:
+        for key in native.keys() & {"score", "unfamiliar", "token_scores"}:
             for item, value in zip(data, native[key], strict=True):
                 item[key] = value
+        for at, item in enumerate(data if body.verifiers else ()):
+            item["scores_by_verifier"] = {name: scores[at] for name, scores in native["scores_by_verifier"].items()}
         tokens = sum(native["n_tokens"])
         return {
             "object": "list",
@@ -84,8 +86,7 @@ def embeddings(body: EmbeddingRequest, service: "Service") -> Exchange:
         "mode": "embed",
         "max_length": sys.maxsize,
         "encoding": body.encoding_format,
-        "verifier": body.verifier,
-        "add_special_tokens": body.add_special_tokens,
+        **body.model_dump(include={"verifier", "verifiers", "token_scores", "add_special_tokens", "position"}),
     }
     request = parse(PredictRequest, {"inputs": inputs, "parameters": parameters})
     return Exchange(request, reply, extras=Extras(refuse_cut=True), inputs_name="input")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 PREFIX = "answer:"
 REFUSAL = "I don't know."
 # With these the caller expects a reply of another shape.
-_REFUSED = ("logprobs", "echo", "continue_final_message")
+_REFUSED = ("logprobs", "echo", "continue_final_message", "verifiers", "token_scores", "prune")
 _LEFT_TO_THE_RECIPE = (*SamplingOptions.model_fields, "chat_template_kwargs", "reasoning_effort")
 
 

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,7 @@ class _Completion:
         self._call = call
         self._ended: dict[int, Row] = {}
         self._calls = Counter[int]()  # the tools that each row has called
+        self._scores: dict[int, list[float]] = defaultdict(list)  # of each row's tokens since its last chunk
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.reply_object,
@@ -45,6 +46,8 @@ class _Completion:
         return self._head | {"choices": choices, "usage": self._usage()} | self._verdict()
 
     def events(self, delta: Delta) -> Iterator[Json]:
+        if delta.score is not None:
+            self._scores[delta.index].append(delta.score)
         if choice := self._choice(delta.index, delta.text, [delta.token] if delta.token else [], delta.row):
             yield self._head | {"choices": [choice]} | self._verdict()
 
@@ -62,6 +65,10 @@ class _Completion:
         if content is None:
             return None
         choice: Json = {"index": index, **content, "finish_reason": None}
+        if self._options.token_scores:
+            choice["token_scores"] = (
+                ended.token_scores if ended and not self._options.stream else self._scores.pop(index, [])
+            )
         if ended:
             self._ended[index] = ended
             choice["finish_reason"] = "length" if ended.hit_cap else "tool_calls" if self._calls[index] else "stop"
@@ -69,6 +76,10 @@ class _Completion:
                 choice |= {"hidden": ended.hidden, "hit_cap": ended.hit_cap}
             if self._options.verifier:
                 choice["score"] = ended.score
+            if self._options.verifiers:
+                choice["scores_by_verifier"] = ended.scores_by_verifier
+            if self._options.prune:  # OpenAI's clients know no such finish_reason
+                choice["pruned"] = ended.finish_reason == "pruned"
             if ended.unfamiliar is not None:
                 choice["unfamiliar"] = ended.unfamiliar
         return choice
@@ -87,7 +98,7 @@ class _Completion:
         if len(self._ended) < n * len(self._call.prompts):
             return {}
         verdict: Json = {"warning": self._call.warning} if self._call.warning else {}
-        if self._options.verifier:
+        if self._call.ranks:
             verdict["best"] = best_rows([self._ended[index] for index in sorted(self._ended)], n)
         return verdict
 

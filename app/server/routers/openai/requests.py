@@ -44,6 +44,8 @@ class _Request(Strict):
 
     model: Text | None = Field(None, description="Any name for the served model, or answer:VERIFIER[@ACCURACY].")
     verifier: FilledText | None = Field(None, description="A trained verifier's name. Adds score and best.")
+    verifiers: list[FilledText] = _as_in_predict("verifiers")
+    token_scores: bool = _as_in_predict("token_scores")
     add_special_tokens: bool = _as_in_predict("add_special_tokens")
 
 
@@ -64,6 +66,8 @@ class GenerationRequest(_Request, SamplingOptions):
 
     n: Integer = _as_in_predict("n")
     best_of: Integer = _as_in_predict("best_of")
+    prune: bool = _as_in_predict("prune")
+    prune_horizon: Integer | None = _as_in_predict("prune_horizon")
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -179,4 +183,5 @@ class EmbeddingRequest(_Request):
 
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
+    position: Literal["final", "mean"] = Field("final", description="The last token's state, or the mean of all.")
     dimensions: Integer | None = Field(None, description="Only the model's own width.")

@@ -1,0 +1,81 @@
+"""A request's verifiers: what they want of the engine, and the scores that they make of its readings."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..engine.protocol import ByLayer, Floats
+from ..schemas import Position, Score
+from ..verifiers.heads import sigmoid
+from ..verifiers.probes import Readout
+from ..verifiers.running import Doubles
+from ..verifiers.verifier import Verifier
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """A verifier in the engine's terms."""
+
+    verifier: Verifier
+    layer: int
+    columns: slice  # of the readings, those of its running head
+
+
+def seat(
+    verifiers: Mapping[str, Verifier], engine_layer: Callable[[str, int], int]
+) -> tuple[dict[str, Judge], dict[int, Floats]]:
+    """The judges by name, and one projection that holds all their running heads side by side."""
+    judges: dict[str, Judge] = {}
+    projection: dict[int, Floats] = {}
+    end, total = 0, sum(each.running.bias.size for each in verifiers.values() if each.running)
+    for name, verifier in verifiers.items():
+        head = verifier.running
+        columns = slice(end, end := end + (head.bias.size if head else 0))
+        judges[name] = Judge(verifier, engine_layer(name, verifier.layer), columns)
+        for layer, matrix in zip(head.layers, head.weight, strict=True) if head else ():
+            # Column by column, since each reading is then a dot product over adjacent values.
+            blank = np.zeros((len(matrix), total), np.float32, "F")
+            projection.setdefault(engine_layer(name, layer), blank)[:, columns] = matrix
+    return judges, projection
+
+
+class RowScores:
+    """One judge on one row. The engine's thread only queues readings; whoever wants a score folds them in."""
+
+    def __init__(self, judge: Judge) -> None:
+        self.judge = judge
+        self.heard = 0  # tokens
+        self._waiting: deque[Floats] = deque()
+        self._lock = threading.Lock()
+        self._sums: Doubles | None = None
+        self._pools = np.zeros(0)
+        self._scores: list[float] = []
+
+    def hear(self, readings: Floats) -> None:
+        self._waiting.append(readings)
+        self.heard += len(readings)
+
+    def running(self) -> list[float]:
+        """After each token so far, as if the answer went on."""
+        with self._lock:
+            if (head := self.judge.verifier.running) and self._waiting:
+                readings = np.concatenate([self._waiting.popleft() for _ in range(len(self._waiting))])
+                counts = len(self._scores) + 1 + np.arange(len(readings))
+                pools, self._sums = head.pool(readings[:, self.judge.columns], counts, self._sums)
+                self._pools = pools[-1]
+                self._scores += sigmoid(head.logits(pools, counts)).tolist()
+            return self._scores
+
+    def final(self, states_at: Callable[[Position], ByLayer], finished: bool) -> Score:
+        """Of a row that has ended. One that was cut off has a score only from a running head."""
+        verifier, running = self.judge.verifier, self.running()
+        if not finished:
+            return running[-1] if running else None
+        head, state = verifier.head, states_at(verifier.position)[self.judge.layer]
+        if isinstance(head, Readout):
+            return head.named(head.outputs(state))
+        logit = float(head.logits(state[None])[0])
+        return float(sigmoid(verifier.running.final_logit(self._pools, logit) if verifier.running else logit))
