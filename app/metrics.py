@@ -18,6 +18,7 @@ _ENGINE_TOTALS = {
     "steps": "Forward passes.",
     "batch_rows": "Sequences in each step, summed. Over steps, the mean batch size.",
     "computed_tokens": "Tokens passed through the model.",
+    "wasted_draft_tokens": "Tokens that speculation passed through it besides, and guessed wrong.",
     "generated_tokens": "Tokens generated.",
     "prompt_tokens": "Prompt tokens admitted.",
     "cached_tokens": "Prompt tokens found in the prefix cache.",

@@ -35,6 +35,7 @@ class Settings(BaseSettings):
     runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")
     kernels: Literal["auto", "cpu", "triton", "torch"] = Field("auto", description="Override the choice of kernels.")
     cuda_graphs: bool = Field(True, description="On one GPU, replay decoding steps as CUDA graphs.")
+    speculate: bool = Field(True, description="On a CPU, check guesses from a row's earlier text in the same step.")
     compiled: bool = Field(True, description="Off, auto kernels are torch's, so that the first start builds nothing.")
     threads: int | None = Field(
         None,

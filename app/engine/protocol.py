@@ -137,6 +137,7 @@ class EngineStats:
     steps: int = 0
     batch_rows: int = 0
     computed_tokens: int = 0
+    wasted_draft_tokens: int = 0
     generated_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

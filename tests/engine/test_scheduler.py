@@ -12,6 +12,7 @@ from lasttoken.engine.local.runners.base import StepOutput
 from lasttoken.engine.local.scheduling.admission import PATIENCE
 from lasttoken.engine.local.scheduling.memory import Memory
 from lasttoken.engine.local.scheduling.scheduler import BULK_FRACTION, Scheduler
+from lasttoken.engine.local.speculation import Speculation
 from lasttoken.engine.local.step import BLOCK_TOKENS
 from lasttoken.engine.protocol import NewToken, Prompt, Request, RowEnd, Span, Wanted
 from lasttoken.engine.sampling import Sampling
@@ -22,13 +23,17 @@ def digest(tokens):
     return hash(tuple(tokens)) % 2**20
 
 
+def prefix(chunk, end):
+    return (chunk.sequence.tokens(0, chunk.start) + chunk.tokens)[:end]
+
+
 class Bench:
     """A token's key, and a recurrent state, are a digest of the prefix that they were computed from."""
 
-    def __init__(self, max_tokens=512, rows=128, blocks=1000, slots=0, paged=True, checked=True):
+    def __init__(self, max_tokens=512, rows=128, blocks=1000, slots=0, paged=True, checked=True, speculate=False):
         self.memory = Memory(blocks, slots, paged)
         self.scheduler = Scheduler(max_tokens, rows, self.memory)
-        self.loop = Loop(self.scheduler, self)
+        self.loop = Loop(self.scheduler, self, speculation=Speculation(self.memory, 100) if speculate else None)
         self.checked, self.failing = checked and paged, False
         self.keys, self.states, self.events, self.chunks = {}, {}, {}, []
 
@@ -68,8 +73,8 @@ class Bench:
             raise MemoryError
         if self.checked:
             self.check(step)
-        states = [[digest(c.sequence.tokens(0, p + 1))] for c in step.chunks for p in c.state_positions]
-        following = [digest(c.sequence.tokens(0, p + 1)) % 3 for c in step.chunks for p in c.logit_positions]
+        states = [[digest(prefix(c, p + 1))] for c in step.chunks for p in c.state_positions]
+        following = [digest(prefix(c, p + 1)) % 3 for c in step.chunks for p in c.logit_positions]
         return StepOutput({0: torch.tensor(states).view(-1, 1)} if states else {}, [torch.eye(8)[following]])
 
     def check(self, step):
@@ -78,9 +83,9 @@ class Bench:
         for chunk in step.chunks:
             for p in range(chunk.start, chunk.end):
                 block = self.keys.setdefault(chunk.blocks[p // BLOCK_TOKENS], {})
-                block[p % BLOCK_TOKENS] = digest(chunk.sequence.tokens(0, p + 1))
+                block[p % BLOCK_TOKENS] = digest(prefix(chunk, p + 1))
         for chunk in step.chunks:
-            tokens = chunk.sequence.tokens(0, chunk.end)
+            tokens = prefix(chunk, chunk.end)
             for p in range(chunk.end):
                 assert self.keys[chunk.blocks[p // BLOCK_TOKENS]][p % BLOCK_TOKENS] == digest(tokens[: p + 1])
             if self.memory.slots.size:
@@ -125,7 +130,8 @@ def test_every_row_ends_with_its_own_results_and_no_memory_leaks(seed):
     draw = random.Random(seed)
     paged, blocks, slots = seed % 5 > 0, draw.randint(2, 16), draw.choice([0, 0, 1, 3, 9])
     budget, rows = draw.choice([5, 16, 50, 200]), draw.randint(1, 8)
-    bench, stems = Bench(budget, rows, blocks, slots, paged), [draw.choices(range(3), k=70) for _ in range(2)]
+    bench = Bench(budget, rows, blocks, slots, paged, speculate=paged and not slots and seed % 3 > 0)
+    stems = [draw.choices(range(3), k=70) for _ in range(2)]
     scheduler = bench.scheduler
     for turn in range(20_000):
         event = draw.random() if turn < 40 else 1

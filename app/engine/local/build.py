@@ -1,5 +1,6 @@
 """From a loaded model to a running engine."""
 
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,10 +14,14 @@ from ...model.text import TextCodec
 from ..protocol import BEFORE_NORM, EngineFacts
 from .engine import LocalEngine
 from .loop import Loop
-from .runners.choice import choose_runner
+from .runners.choice import Choice, choose_runner
 from .scheduling.memory import Memory
 from .scheduling.scheduler import Scheduler
 from .sizing import store_sizes
+from .speculation import Speculation
+
+# So many tokens take the compiled kernels as long to compute as the weights take to read.
+_FIXED_COST = {torch.bfloat16: 12, torch.float32: 5}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class EngineOptions:
     runner: str = "auto"
     kernels: str = "auto"
     cuda_graphs: bool = True
+    speculate: bool = True
     kv_cache_mb: int | None = None
     max_batch_tokens: int | None = None
     max_batch_rows: int = 128
@@ -69,4 +75,13 @@ def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCod
         max_batch_tokens=max_tokens,
         layers=None if len(forward.layers) > forward.depth else frozenset(readable),
     )
-    return LocalEngine(Loop(scheduler, choice.runner, codec.decode_known if codec else None), facts)
+    speculation = _speculation(choice, scheduler.memory) if options.speculate else None
+    return LocalEngine(Loop(scheduler, choice.runner, codec.decode_known if codec else None, speculation), facts)
+
+
+def _speculation(choice: Choice, memory: Memory) -> Speculation | None:
+    """A recurrent state cannot take a wrong guess back, and with experts each guess has other weights to read."""
+    experts = any(re.search("Expert|Mo[eE]", type(module).__name__) for module in choice.forward.called)
+    if choice.kernels not in ("lean", "compiled") or memory.slots.size or experts:
+        return None
+    return Speculation(memory, _FIXED_COST[choice.forward.dtype])

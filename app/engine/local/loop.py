@@ -11,6 +11,7 @@ from .runners.base import Runner
 from .scheduling.groups import SequenceGroup
 from .scheduling.scheduler import Scheduler
 from .sequence import Decode, Sequence
+from .speculation import Speculation, token_by_token
 from .steering import Steering
 from .step import Step
 
@@ -30,13 +31,16 @@ class StepFault(Exception):
 class Loop:
     """The engine serves with it, and the parity check drives the very same code."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, decode: Decode | None = None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, decode: Decode | None = None, speculation: Speculation | None = None
+    ) -> None:
         self.scheduler = scheduler
         self.stats = EngineStats(kv_capacity_tokens=scheduler.capacity_tokens)
         self.groups: dict[Request, SequenceGroup] = {}
         self._requests: dict[SequenceGroup, Request] = {}
         self._runner = runner
         self._decode = decode
+        self._speculation = speculation
         self._steering = Steering()
 
     def add(self, request: Request) -> None:
@@ -66,18 +70,23 @@ class Loop:
 
     def step(self) -> News:
         step, outcome = self.scheduler.schedule(), Outcome()
+        drafted = self._speculation.drafted(step, self.scheduler.max_tokens) if self._speculation else step
+        kept = 0
         try:
-            record(outcome, step, self._runner.run(step), self._steering)
+            for part, output in token_by_token(drafted, self._runner.run(drafted)):
+                record(outcome, part, output, self._steering)
+                kept += part.tokens
         except Exception as error:
             requests = {self._requests[self.scheduler.running[chunk.sequence]] for chunk in step.chunks}
             news = self._settle(step, outcome)
             self.scheduler.start_again()
             self._take_stock()
-            raise StepFault(error, news, requests, step.tokens) from None
+            raise StepFault(error, news, requests, drafted.tokens) from None
         stats = self.stats
         stats.steps += 1
         stats.batch_rows += len(step.chunks)
-        stats.computed_tokens += step.tokens
+        stats.computed_tokens += kept
+        stats.wasted_draft_tokens += drafted.tokens - kept
         return self._settle(step, outcome)
 
     def _settle(self, step: Step, outcome: Outcome) -> News:

@@ -31,7 +31,7 @@ class Outcome:
 def record(outcome: Outcome, step: Step, output: StepOutput, steering: Steering) -> None:
     """Moves every sequence of the step on. If it fails midway, `outcome` holds what was done."""
     _use_states(outcome, step, output.states)
-    places = ((chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions)
+    places = step.logit_places()
     for logits in output.logits:
         if len(logits):
             _use_logits(outcome, list(islice(places, len(logits))), logits.float(), steering)

@@ -61,7 +61,7 @@ class PackedBatch:
         table_starts = np.repeat(table_sizes.cumsum() - table_sizes, counts)
         shifted = list(zip(chunks, shifts, strict=True))
         return cls(
-            tokens=np.fromiter(chain.from_iterable(c.sequence.tokens(c.start, c.end) for c in chunks), np.int64),
+            tokens=np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int64),
             positions=positions,
             table_starts=table_starts,
             slots=table[table_starts + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS,

@@ -136,8 +136,7 @@ class _Forced:
     def run(self, step: Step) -> StepOutput:
         output = self._runner.run(step)
         logits, following = torch.cat(list(output.logits)).float().cpu(), []
-        places = [(chunk.sequence, position) for chunk in step.chunks for position in chunk.logit_positions]
-        for (sequence, position), row in zip(places, logits, strict=True):
+        for (sequence, position), row in zip(step.logit_places(), logits, strict=True):
             index = next(i for i, text in enumerate(self._texts) if text[: len(sequence.prompt)] == [*sequence.prompt])
             for sharer in range(sequence.row, sequence.row + 1 + sequence.forks):
                 self._noted[index, sharer, position] = row

@@ -88,6 +88,13 @@ class Memory:
             blocks.append(self.blocks.allocate())
         return True
 
+    def room_ahead(self, sequence: Sequence, wanted: int) -> int:
+        """How many tokens past its last a sequence has room for. It takes a block only where others lack none."""
+        blocks = self.leases[sequence].blocks
+        if len(blocks) < blocks_for(sequence.num_tokens + wanted) and self.blocks.free > len(self.leases):
+            blocks.append(self.blocks.allocate())
+        return len(blocks) * BLOCK_TOKENS - sequence.num_tokens
+
     def release(self, sequence: Sequence) -> None:
         lease = self.leases.pop(sequence)
         while lease.blocks:  # the last first, so that a prefix is evicted from its end
@@ -122,8 +129,7 @@ class Memory:
         end = min(sequence.num_tokens, start + most, *(save for save in lease.saves if save > start))
         # Published before it is computed: a layer writes the whole step's keys before it reads any,
         # so later chunks of this same step can share the block.
-        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS if self.paged else 0):
-            self.blocks.publish(lease.blocks[index], prefix_key(sequence, (index + 1) * BLOCK_TOKENS))
+        self._publish(lease, start, end)
         return Chunk(sequence, start, end, lease.blocks, lease.slot, lease.bulk)
 
     def keep_prefix(self, chunk: Chunk, forked: bool) -> None:
@@ -131,6 +137,7 @@ class Memory:
         sequence, end = chunk.sequence, chunk.end
         lease = self.leases[sequence]
         sequence.counted_tokens = max(sequence.counted_tokens, end)
+        self._publish(lease, end, sequence.num_computed_tokens)  # the part of a draft that was kept
         if not self.paged or not (forked or end in lease.saves):
             return
         key = prefix_key(sequence, end)
@@ -145,6 +152,10 @@ class Memory:
     def forget_prefixes(self) -> None:
         self.blocks.forget_prefixes()
         self.slots.forget_prefixes()
+
+    def _publish(self, lease: Lease, start: int, end: int) -> None:
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS if self.paged else 0):
+            self.blocks.publish(lease.blocks[index], prefix_key(lease.sequence, (index + 1) * BLOCK_TOKENS))
 
     def _find(self, sequence: Sequence) -> _Hit:
         computed, limit, prompt = sequence.num_computed_tokens, sequence.first_needed(), len(sequence.prompt)
