@@ -13,6 +13,7 @@ from ...verifiers.verifier import Verifier
 from .dataset import LabelledStates
 from .metrics import Array, Bootstrap, Statistic, with_interval
 from .policies import fit_line, fit_policy, guarantee_of, independent
+from .questions import lacks_label
 from .replay import NEVER, Episode, Outcomes, episodes_of, replay
 
 OWN, RIVAL = "answer_mode", "logprob_policy"
@@ -57,6 +58,10 @@ def answering(data: LabelledStates, verifier: Verifier, seed: int) -> dict[str, 
     return {
         "questions": len(test),
         "n": policy.n,
+        "unlabelled": {
+            "sampled": sum(lacks_label(one) for each in questions.test for one in each.answers),
+            "greedy": sum(lacks_label(each.greedy[1]) for each in questions.test if each.greedy),
+        },
         "picks": {
             name: with_interval("accuracy", measured[name])
             | ({} if name == OWN else with_interval("lead", measured[OWN] - measured[name]))

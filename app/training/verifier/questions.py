@@ -38,10 +38,19 @@ def find_questions(
     generated = (row for row, sample in enumerate(samples) if _is_generated(sample, recipe))
     for key, run in groupby(generated, lambda row: (samples[row].group, samples[row].question)):
         rows = list(run)[: recipe.n]
-        if len(rows) == recipe.n:
+        if len(rows) == recipe.n and _was_judged([samples[row] for row in rows]):
             first = greedy.get(key) if recipe.sampling_temperature else (rows[0], samples[rows[0]])
             questions.append(Question(clusters[rows[0]], rows, [samples[row] for row in rows], first))
     return questions
+
+
+def lacks_label(answer: Sample) -> bool:
+    return answer.label is None and not answer.hit_cap
+
+
+def _was_judged(answers: Sequence[Sample]) -> bool:
+    """A question that nobody judged says nothing. One whose answers were all cut off is one that the model failed."""
+    return any(each.label is not None for each in answers) or all(each.hit_cap for each in answers)
 
 
 def _is_generated(sample: Sample, recipe: Recipe) -> bool:

@@ -15,6 +15,12 @@ def verdict(report: Report) -> str:
     picks = answering["picks"]
     name, called = ("greedy", "the greedy answer") if "greedy" in picks else ("majority_vote", "majority vote")
     own, rival = picks[OWN], picks[name]
+    if name == "greedy" and (count := answering["unlabelled"]["greedy"]):
+        return (
+            f"Answer mode cannot be compared with the greedy answer, which has no label for {count} of "
+            f"{answering['questions']} test questions: label the answers in the store's folder greedy too. Counting "
+            f"those as wrong, it is right on {own['accuracy']:.0%}. {_promise(answering)}"
+        )
     return (
         f"Answer mode {_standing(rival)} {called}: right on {own['accuracy']:.0%} of {answering['questions']} test "
         f"questions against {rival['accuracy']:.0%}, for {own['samples']:.1f} samples a question. {_promise(answering)}"
@@ -39,6 +45,8 @@ def findings(report: Report) -> list[str]:
             found.append(f"The verifier {outcome} {rival}{margin}: {lead:+.3f} ({low:+.3f} to {high:+.3f}).")
     if (groups := report["data"]["splits"]["test"]["groups"]) < _FEW_GROUPS:
         found.append(f"The test split has only {groups} groups, so its figures and intervals are rough.")
+    if answering and (count := answering["unlabelled"]["sampled"]):
+        found.append(f"Answers to test questions with no label: {count}. Answer mode's figures count them as wrong.")
     if answering and "greedy" not in answering["picks"]:
         found.append("The store has no greedy answers, so answer mode only samples. Resuming its collect adds them.")
     if not report["verifier"]["recipe"]:

@@ -8,9 +8,11 @@ import pytest
 from lasttoken.pipelines.kinds import train_verifier
 from lasttoken.storage.states import GREEDY, StateStore
 from lasttoken.training.config import TrainerConfig
+from lasttoken.training.verifier.answering import answering
 from lasttoken.training.verifier.dataset import LabelledStates
 from lasttoken.training.verifier.policies import with_policy
 from lasttoken.training.verifier.selection import select
+from lasttoken.training.verifier.verdict import verdict
 from lasttoken.verifiers.verifier import Verifier
 from tests.support.stores import sample, write_store
 
@@ -19,7 +21,7 @@ SETTINGS = {"prompt_template": "Q: {question}\nA:", "n": N, "stop": ["\n"], "cha
 TRAINING = {"num_epochs": 1, "batch_size": 256}
 
 
-def write_answers(path, flipped=(), greedy=True):
+def write_answers(path, flipped=(), greedy=True, unjudged=lambda question, n: False):
     """Some questions are easy and some hopeless, which their prompt's state shows. Logprobs say nothing."""
     random = np.random.default_rng(0)
     ease = random.choice([0.02, 0.4, 0.95], QUESTIONS)
@@ -30,7 +32,7 @@ def write_answers(path, flipped=(), greedy=True):
             sample(
                 question,
                 "Right" if label else f"wrong {random.integers(5)}",
-                int(label != (question in flipped)),
+                None if unjudged(question, n) else int(label != (question in flipped)),
                 question=f"question {question}",
                 generated=True,
                 mean_logprob=-random.random(),
@@ -100,3 +102,12 @@ def test_a_store_with_no_greedy_answers_gives_a_policy_that_only_samples(tmp_pat
     verifier = fitted(write_answers(tmp_path, greedy=False))
     assert not verifier.policy.greedy
     assert verifier.guarantee.best > 0.8
+
+
+def test_unjudged_questions_are_left_out_and_unjudged_greedy_answers_are_no_baseline(folder, tmp_path):
+    write_answers(tmp_path, unjudged=lambda question, n: question >= 400 or (n == 1 and question % 2))
+    data = LabelledStates([StateStore(tmp_path)], 0.15, 0.15, 42, 0.2)
+    assert sum(map(len, data.questions)) == 400
+    odd = sum(int(each.cluster) % 2 for each in data.questions.test)
+    said = verdict({"answering": answering(data, Verifier.load(folder), 42)})
+    assert f"cannot be compared with the greedy answer, which has no label for {odd} of" in said
