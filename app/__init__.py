@@ -22,6 +22,7 @@ _HOMES = {
     "collect": ".pipelines.kinds",
     "create_dataloaders": ".training.inverter.dataset",
     "embed_books": ".pipelines.kinds",
+    "evaluate_verifier": ".pipelines.kinds",
     "relabel": ".pipelines.kinds",
     "stream_docs": ".storage.corpus",
     "tokenize": ".pipelines.kinds",

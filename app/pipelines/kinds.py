@@ -17,6 +17,7 @@ from ..system import prepare_threads, require_posix
 from .collect.settings import CollectSettings
 from .context import Context, Result, Watcher, process_rank
 from .embed_books.settings import EmbedBooksSettings
+from .evaluate_verifier.settings import EvaluateVerifierSettings
 from .job_settings import JobSettings
 from .paths import Paths
 from .relabel.settings import RelabelSettings
@@ -108,6 +109,9 @@ collect = Kind("collect", CollectSettings, "Store a dataset's answers, labels an
 relabel = Kind("relabel", RelabelSettings, "Give a store other labels, from a file or a grading, with no model.")
 train_verifier = Kind(
     "train-verifier", TrainVerifierSettings, "Train a verifier on stored states, and report on it.", distributed=True
+)
+evaluate_verifier = Kind(
+    "evaluate-verifier", EvaluateVerifierSettings, "Compare verifiers on any store of their model."
 )
 embed_books = Kind("embed-books", EmbedBooksSettings, "Turn texts into an inverter's dataset.", predicts=True)
 train_inverter = Kind(

@@ -134,6 +134,14 @@ class Verifier:
             return None
         return self.familiarity.distances(self.head.standardised(self._own(states))) > self.familiarity.limit
 
+    def check_fits(self, store: StateStore) -> None:
+        """Raises what `score` would, and reads no states."""
+        if self.running and (self.running.decides or self._has_tokens(store)):
+            self.token_scores(store, rows=[])
+        else:
+            self._check_origin(store)
+            store.file(self.layer)
+
     def describe(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in _DESCRIBED},

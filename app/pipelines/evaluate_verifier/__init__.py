@@ -1,0 +1,1 @@
+"""Verifiers side by side on any store of their model."""

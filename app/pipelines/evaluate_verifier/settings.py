@@ -1,0 +1,65 @@
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from ...errors import Conflict, InvalidInput
+from ...schemas import FilledText, Integer, Seed
+from ...storage.states import StateStore, common_layers, is_store
+from ...verifiers.verifier import FOLDER, WEIGHTS, Verifier, Verifiers, check_name
+from ..context import Context
+from ..job_settings import InputPath, JobSettings, OutputPath
+
+FILES = SCORES, PAGE, REPORT = "scores.jsonl", "report.html", "report.json"
+
+
+class EvaluateVerifierSettings(JobSettings):
+    model_config = ConfigDict(json_schema_extra={"leading": ["store", "verifiers", "by"]})
+
+    store: InputPath = Field(description="A state store of the verifiers' model.")
+    verifiers: list[Annotated[str, AfterValidator(check_name)]] = Field(
+        min_length=1, max_length=16, description="Their names."
+    )
+    by: list[FilledText] = Field([], max_length=16, description="Columns to break the figures down by.")
+    worst: Integer = Field(10, ge=0, le=1000, description="Mistakes of each kind to list.")
+    seed: Seed = Field(0, description="Of the resampling behind the intervals.")
+    output: OutputPath | None = Field(None, description="Default: evaluations/STORE/VERIFIERS, replaced by each run.")
+
+    @field_validator("verifiers", "by", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any, info: ValidationInfo) -> Any:
+        """No verifier's name holds a comma."""
+        names = [value] if isinstance(value, str) else value
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            return names
+        parts = (part.strip() for name in names for part in (name.split(",") if info.field_name != "by" else [name]))
+        return list(dict.fromkeys(parts))
+
+    @model_validator(mode="after")
+    def _the_default_output_is_always_replaced(self) -> Self:
+        self.overwrite |= self.output is None
+        return self
+
+    def folder(self, data_dir: Path) -> Path:
+        return self.output or data_dir.absolute() / "evaluations" / self.store.name / "+".join(self.verifiers)[:200]
+
+    def output_paths(self, data_dir: Path) -> list[Path]:
+        return [self.folder(data_dir) / name for name in FILES]
+
+    def input_paths(self, data_dir: Path) -> list[Path]:
+        return [data_dir / FOLDER / name for name in self.verifiers]
+
+    def load_verifiers(self, data_dir: Path) -> dict[str, Verifier]:
+        shelf = Verifiers(data_dir / FOLDER)
+        return {name: shelf.get(name) for name in self.verifiers}
+
+    def check(self, context: Context) -> None:
+        store, folder = StateStore(self.store), self.folder(context.data_dir)
+        common_layers([store])
+        if is_store(folder) or (folder / WEIGHTS).exists():
+            raise Conflict(f"{folder} is a store or a verifier, whose own report this would replace", "output")
+        for name, verifier in self.load_verifiers(context.data_dir).items():
+            try:
+                verifier.check_fits(store)
+            except InvalidInput as error:
+                raise InvalidInput(f"{name}: {error}", "verifiers") from None
