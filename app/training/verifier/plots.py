@@ -22,20 +22,20 @@ _RULES: dict[str, dict[str, Any]] = {
 
 
 def plots(report: Report) -> dict[str, bytes]:
-    """By title."""
+    """By title. One point is no curve, and the tables have it."""
     answering = {"Accuracy against coverage": _by_coverage, "Accuracy against tokens spent": _by_tokens}
+    best, trained = report["best_of_n"], [head for head, run in report["training"].items() if len(run["losses"]) > 1]
     drawings: dict[str, Callable[[Axes, Report], None]] = {
         **(answering if report["answering"] else {}),
         "ROC on test": _roc,
         "Reliability on test": _reliability,
-        "AUROC by layer on validation": _layers,
-        **({"Best of n on test": _best_of_n} if report["best_of_n"] else {}),
-        **{f"Losses of the {head} head": _losses_of(head) for head in report["training"]},
+        **({"AUROC by layer on validation": _layers} if len(report["validation"]["layers"]) > 1 else {}),
+        **({"Best of n on test": _best_of_n} if best and len(best["curve"]) > 1 else {}),
+        **{f"Losses of the {head} head": _losses_of(head) for head in trained},
     }
     images = {}
     for title, draw in drawings.items():
-        figure = Figure(figsize=(5.2, 3.9))
-        figure.subplots_adjust(left=0.14, right=0.97, bottom=0.13, top=0.91)
+        figure = Figure(figsize=(5.2, 3.9), layout="tight")  # which makes room for labels of any width
         axes = figure.subplots()
         draw(axes, report)
         axes.set_title(title, loc="left", fontweight="bold")
