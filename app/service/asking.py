@@ -22,6 +22,10 @@ class Asking:
             cause = "was not trained on answers to questions" if verifier.recipe else "has no recipe"
             remedy = "" if verifier.recipe else "; train it again from a store that collect made"
             raise InvalidInput(f"{name} {cause}, so it has no answer mode{remedy}", "parameters.verifier")
+        if parts := ", ".join(verifier.recipe.from_rows):
+            cause = f"was trained on prompts with each row's own {parts}, which a bare question lacks"
+            remedy = "Send whole prompts in generate mode, with n and this verifier"
+            raise InvalidInput(f"{name} {cause}, so it has no answer mode. {remedy}", "parameters.verifier")
         self.recipe, self.threshold = verifier.recipe, _threshold(verifier, parameters.accuracy)
         self.is_one_string = isinstance(request.inputs, str)
         self.warnings: list[str] = []

@@ -56,7 +56,7 @@ def _of_input(item: Any, recipe: Recipe, codec: TextCodec, turns: bool, takes_tu
         *before, text = (message.for_template()["content"] for message in item)
         system = before.pop(0) if before and item[0].role == "system" else None
         in_chat, in_template = True, recipe.wraps(text)
-        if before:
+        if before and "messages" not in recipe.from_rows:
             yield "a conversation has earlier turns"
     else:
         text = item if isinstance(item, str) else codec.decode_known(item)
@@ -67,7 +67,8 @@ def _of_input(item: Any, recipe: Recipe, codec: TextCodec, turns: bool, takes_tu
     if not in_template:
         yield "an input is not inside the prompt_template"
     yield from _differing("chat", in_chat, turns)
-    yield from _differing("system_prompt", system, recipe.system_prompt)
+    if "system" not in recipe.from_rows:
+        yield from _differing("system_prompt", system, recipe.system_prompt)
 
 
 def _of_sampling(parameters: Parameters, recipe: Recipe) -> Iterator[str]:

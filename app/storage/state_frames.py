@@ -26,7 +26,7 @@ _OWN = {
     "vote": pa.string(),
     "generated": pa.bool_(),
 }
-_PLAIN = [({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64())]
+_PLAIN: list[tuple[set[type], Any]] = [({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64())]
 
 
 def to_pandas(store: StateStore, layers: Sequence[int]) -> Any:

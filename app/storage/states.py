@@ -64,6 +64,7 @@ class Sample(BaseModel):
     references: list[str] | None = Field(None, description="The right answers, as the dataset gives them.")
     choices: dict[str, str] | None = Field(None, description="The options of a multiple choice, by label.")
     columns: dict[str, Any] | None = Field(None, description="The dataset's other columns.")
+    prompt_digest: str | None = Field(None, description="Where a prompt has more of its row than the question.")
     corrected: bool | None = Field(None, description="Its label was set by itself, and another grading keeps it.")
 
     @model_validator(mode="after")
@@ -80,12 +81,14 @@ class Sample(BaseModel):
 
     def flat(self) -> dict[str, Any]:
         """With the dataset's columns beside the store's own. One that has the name of those becomes `columns.NAME`."""
-        own = self.model_dump(exclude={"columns", *(name for name in _RARE if getattr(self, name) is None)})
+        own = self.model_dump(
+            exclude={"columns", "prompt_digest", *(name for name in _RARE if getattr(self, name) is None)}
+        )
         kept = (self.columns or {}).items()
         return own | {f"columns.{name}" if name in Sample.model_fields else name: value for name, value in kept}
 
 
-_RARE = ("target", "choices", "columns", "corrected")
+_RARE = ("target", "choices", "columns", "prompt_digest", "corrected")
 
 
 class Origin(BaseModel):

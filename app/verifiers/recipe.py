@@ -13,6 +13,7 @@ Mode = Literal["generate", "embed"]
 Subject = Literal["generated answers", "supplied answers", "texts"]
 
 SAMPLING_TEMPERATURE = 0.8
+PLACEHOLDER = re.compile(r"\{([^\W\d][\w .-]*)\}")
 _NOT_FOR_PREDICT = {"prompt_template", "system_prompt", "grading", "mode"}
 _FOR_EMBED = {"chat", "enable_thinking", "chat_template_kwargs", "stop", "max_length"}
 
@@ -21,11 +22,11 @@ def _as_in_predict(name: str) -> Any:
     return Parameters.model_fields[name]
 
 
-class Recipe(SamplingOptions):
+class Prompting(SamplingOptions):
     """The settings of `collect` that decide an answer and its state."""
 
     prompt_template: FilledText | None = Field(
-        None, description="Wraps each row; {question} or {text} stands for the row's own."
+        None, description="Wraps each row; {question} or {text} is the row's own, and {name} any column."
     )
     system_prompt: FilledText | None = Field(None, description="A system turn before each question.")
     grading: Grading = Field("contains", description="How a generated answer is compared with the references.")
@@ -42,18 +43,11 @@ class Recipe(SamplingOptions):
 
     @model_validator(mode="after")
     def _prompt_can_be_built(self) -> Self:
-        if self.prompt_template and "{question}" not in self.prompt_template and "{text}" not in self.prompt_template:
-            raise ValueError("prompt_template needs {question} or {text}")
+        if self.prompt_template and not PLACEHOLDER.search(self.prompt_template):
+            raise ValueError("prompt_template needs {question} or {text}, or the {name} of another column")
         if self.system_prompt and self.chat is False:
             raise ValueError("system_prompt needs chat; without it, put that text in prompt_template")
         return self
-
-    @staticmethod
-    def among(settings: Mapping[str, Any]) -> "Recipe | None":
-        """From a store's settings. A store that `collect` did not write has none."""
-        if "prompt_template" not in settings:
-            return None
-        return Recipe.model_validate({name: settings[name] for name in Recipe.model_fields.keys() & settings.keys()})
 
     @property
     def sampling_temperature(self) -> float:
@@ -65,7 +59,7 @@ class Recipe(SamplingOptions):
 
     def wraps(self, text: str, inside: bool = False) -> bool:
         """Whether the template was applied. With `inside`, the text may go on before and after it."""
-        parts = re.split(r"\{question\}|\{text\}", self.prompt_template or "")
+        parts = PLACEHOLDER.split(self.prompt_template or "")[::2]
         ends = inside or (text.startswith(parts[0]) and text.endswith(parts[-1]))
         return ends and all(part in text for part in parts)
 
@@ -79,5 +73,22 @@ class Recipe(SamplingOptions):
         """For `/predict`."""
         if mode == "embed":
             return self.model_dump(include=_FOR_EMBED, exclude_none=True) | {"mode": mode}
-        own = self.model_dump(include=Recipe.model_fields.keys() - _NOT_FOR_PREDICT - {"max_length"}, exclude_none=True)
+        own = self.model_dump(
+            include=Prompting.model_fields.keys() - _NOT_FOR_PREDICT - {"max_length"}, exclude_none=True
+        )
         return own | {"mode": mode, "temperature": self.sampling_temperature}
+
+
+class Recipe(Prompting):
+    from_rows: list[str] = Field(
+        [],
+        exclude_if=lambda parts: not parts,
+        description="What each row brought to its prompt beside the question: columns, choices, system or messages.",
+    )
+
+    @staticmethod
+    def among(settings: Mapping[str, Any]) -> "Recipe | None":
+        """From a store's settings. A store that `collect` did not write has none."""
+        if "prompt_template" not in settings:
+            return None
+        return Recipe.model_validate({name: settings[name] for name in Recipe.model_fields.keys() & settings.keys()})

@@ -51,6 +51,7 @@ def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSet
             n_tokens=len(logprobs) if example.kind == "answer" else reply["n_tokens"][row],
             mean_logprob=fmean(logprobs) if logprobs else None,
             question=example.question,
+            prompt_digest=example.prompt_digest,
             generated=generated,
             references=example.references,
             choices=example.choices,

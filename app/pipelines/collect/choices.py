@@ -18,9 +18,9 @@ Choices = dict[str, str]
 
 _ROWS_TO_EXPECT_A_ZERO = 12
 # A bare letter counts only where nothing but punctuation follows it: "A cat" does not pick A.
-_LABEL = r"[*\s]*(?:(?i:option|choice)\s+)?[(\[]?(\w{1,2})"
-_ENDS = r"\**(?:[)\]]|[.:,](?!\w)|[ \t]*(?:\n|$)|\s+[-\u2013\u2014]\s)"
-_STATED = regex.compile(rf"(?:(?i:answer|option|choice)\**(?:\s+is:?|:)|\\boxed\{{){_LABEL}(?:\}}|{_ENDS})")
+_LABEL = r"[*\"\s]*(?:(?i:option|choice)\s+)?[(\[]?(\w{1,2})"
+_ENDS = r"\**(?:[\")\]]|[.:,](?!\w)|[ \t]*(?:\n|$)|\s+[-\u2013\u2014]\s)"
+_STATED = regex.compile(rf"(?:(?i:answer|option|choice)[*\"]*(?:\s+is:?|:)|\\boxed\{{){_LABEL}(?:\}}|{_ENDS})")
 _OPENING = regex.compile(_LABEL + _ENDS)
 
 

@@ -39,6 +39,8 @@ class Example:
     references: list[str] | None = None
     choices: Choices | None = None
     history: list[dict[str, Any]] = field(default_factory=list)  # the turns before the question
+    prompt_digest: str | None = None
+    from_row: tuple[str, ...] = ()  # what its prompt has of it, beside the question
     columns: dict[str, Any] = field(default_factory=dict)
 
     def content(self) -> bytes:
@@ -110,13 +112,15 @@ class _Reader:
         used += [part for part, is_used in (("label", is_labelled), ("answer", kind == "answer")) if is_used]
         used += ["choices"] if choices else [holder] if references else []
         history = [] if kind == "text" else history
-        identity = as_name("question", own) + (json.dumps([context, history]) if context or history else "")
+        identity = as_name("question", own) + (json.dumps([*context.values(), history]) if context or history else "")
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return Example(
             number=number,
             where=record.where,
             kind=kind,
             id=as_name("id", cells.get("id", "")) or str(number),
-            group=as_name("group", cells.get("group", "")) or hashlib.sha256(identity.encode()).hexdigest()[:16],
+            group=as_name("group", cells.get("group", "")) or digest,
+            prompt_digest=digest if context or history else None,
             prompt=prompt,
             question=None if kind == "text" else own,
             text=as_text("answer", cells["answer"]) if kind == "answer" else own if kind == "text" else "",
@@ -126,6 +130,11 @@ class _Reader:
             references=references,
             choices=choices,
             history=history,
+            from_row=(
+                *context,
+                *(["choices"] if choices else []),
+                *("system" if turn["role"] == "system" else "messages" for turn in history),
+            ),
             columns=kept_columns(record, self._layout.paths(*used), self._notes),
         )
 
@@ -195,7 +204,9 @@ class _Reader:
             return tuple(references)
         return tuple(reference_form(reference, self._source.grading) for reference in references)
 
-    def _prompt(self, record: Record, cells: Cells, kind: Kind, choices: Choices | None) -> tuple[str, str, list[str]]:
+    def _prompt(
+        self, record: Record, cells: Cells, kind: Kind, choices: Choices | None
+    ) -> tuple[str, str, dict[str, str]]:
         """The row's question or text, the prompt made of it, and what else of the row is in that prompt."""
         template, part = self._template, "text" if kind == "text" else "question"
         own = {part: as_text(part, cells[part])} if part in cells else {}
@@ -207,7 +218,7 @@ class _Reader:
         elif choices:
             own[part] += f"\n{listed(choices)}"
         if not template.text:
-            return own[part], own[part], []
+            return own[part], own[part], {}
         withheld = self._layout.paths("label", "answers", *(["answer"] if kind != "text" else []))
         values = template.values(record, own, withheld)
         prompt = template.filled(values)
@@ -215,7 +226,7 @@ class _Reader:
             raise InvalidInput(f"prompt_template has no {{{part}}} for this row")
         if choices and listed(choices) not in prompt:
             prompt += f"\n{listed(choices)}"
-        return own.get(part, prompt), prompt, [value for value in values.values() if value != own.get(part)]
+        return own.get(part, prompt), prompt, {name: value for name, value in values.items() if name != part}
 
 
 def _names(record: Record) -> str:

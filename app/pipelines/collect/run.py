@@ -3,7 +3,7 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -40,6 +40,7 @@ class _Survey:
     samples: int = 0
     has_questions: bool = False
     generates: bool = False
+    from_rows: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, settings: CollectSettings) -> "_Survey":
@@ -49,6 +50,7 @@ class _Survey:
             survey.samples += sample_count(example, settings)
             survey.has_questions |= example.question is not None
             survey.generates |= example.kind == "generate"
+            survey.from_rows.update(example.from_row)
             if hash(example.id) in ids:
                 survey.findings.notes.add(
                     example.where, "an earlier row has the same id, so labels_file cannot name it"
@@ -83,6 +85,7 @@ def _fill_store(settings: CollectSettings, context: Context, survey: _Survey) ->
 
     with ExitStack() as writers:
         main = _Store(settings, resume, writers)
+        main.writer.manifest.settings["from_rows"] = sorted(survey.from_rows)
 
         def fill(stores: Sequence[_Store], examples: Iterable[Example]) -> None:
             """Commits the stores in their order, so that a later one is never ahead of an earlier one."""

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from ...schemas import FilledText, Integer, Strict
 from ...storage.tables import Notes, Reading, Record, read_hub, read_table
-from ...verifiers.recipe import Recipe
+from ...verifiers.recipe import Prompting
 from ..job_settings import DatasetName, InputPath
 from .cells import Columns, LabelKind
 from .choices import ChoiceKey
@@ -35,7 +35,7 @@ class TableSettings(Strict):
         return Reading(main, others, self.split, encoding, self.quoting, notes)
 
 
-class Source(TakesGradingFunction, Recipe, TableSettings):
+class Source(TakesGradingFunction, Prompting, TableSettings):
     """All that decides which examples a dataset gives."""
 
     input_file: InputPath | None = Field(None, description="JSON, JSONL, CSV, TSV, xlsx or Parquet.")

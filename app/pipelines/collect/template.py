@@ -1,14 +1,12 @@
 """Fills `prompt_template` from a row."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...errors import InvalidInput
 from ...storage.tables import MISSING, Notes, Record, column_key
+from ...verifiers.recipe import PLACEHOLDER
 from .cells import as_text
-
-PLACEHOLDER = re.compile(r"\{([^\W\d][\w .-]*)\}")
 
 
 class Template:

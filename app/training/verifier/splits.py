@@ -19,7 +19,8 @@ def merged_groups(samples: Sequence[Sample]) -> list[str]:
     groups = DisjointSet(sample.group for sample in samples)
     first_seen: dict[tuple[str | None, str], str] = {}
     for sample in samples:
-        groups.merge(sample.group, first_seen.setdefault((sample.question, sample.text), sample.group))
+        example = (sample.prompt_digest or sample.question, sample.text)
+        groups.merge(sample.group, first_seen.setdefault(example, sample.group))
     names = {groups[first]: first for first in map(min, groups.subsets())}
     return [names[groups[sample.group]] for sample in samples]
 

@@ -50,6 +50,7 @@ def test_grading(grading, answer, reference, right):
         ("A good guess. The answer is C.", "C"),
         ("Answer: **B**\nNot A.", "B"),
         (r"\boxed{C}", "C"),
+        ('{"answer": "B"}', "B"),
         ("A city called York", "C"),
         ("It is New York City", "B"),
         ("I think it is lima.", "A"),
