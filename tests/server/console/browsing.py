@@ -1,5 +1,8 @@
 """What a person does in the console."""
 
+import os
+from pathlib import Path
+
 from tests.support.servers import ADMIN_KEY
 
 API_KEY = "api-key-for-tests"
@@ -37,11 +40,21 @@ def visit(page, name):
     page.wait_for_selector(f"#{name.lower()}-view")
 
 
+def follow(page, name):
+    page.locator("section:visible").get_by_role("link", name=name, exact=True).press("Enter")
+
+
 def upload(page, name, text):
     field_called(page, "Files").set_input_files({"name": name, "mimeType": "text/plain", "buffer": text.encode()})
     press(page, "Upload")
 
 
 def fits_a_phone(page):
+    """LASTTOKEN_TEST_SCREENSHOTS names a folder that gets the page as it is now, wide and narrow."""
     page.set_viewport_size({"width": 320, "height": 640})
+    if folder := os.getenv("LASTTOKEN_TEST_SCREENSHOTS"):
+        name = len(list(Path(folder).glob("*.png"))) // 2
+        for width in (1200, 320):
+            page.set_viewport_size({"width": width, "height": 640})
+            page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True)
     return page.evaluate("document.documentElement.scrollWidth") == 320

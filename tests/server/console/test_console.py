@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 
 from lasttoken.pipelines.kinds import KINDS
-from tests.server.console.browsing import API_KEY, MARKUP, field_called, fill_in, fits_a_phone, press, upload, visit
+from tests.server.console.browsing import (
+    API_KEY,
+    MARKUP,
+    field_called,
+    fill_in,
+    fits_a_phone,
+    follow,
+    press,
+    upload,
+    visit,
+)
 from tests.support.admin import wait_for
 from tests.support.stores import planted, write_store
 
@@ -61,8 +71,9 @@ def test_each_answer_shows_the_servers_text_flag_norm_and_score(page, api):
     assert flags == ["cut off" if capped else "complete" for capped in reply["hit_cap"]]
     norms = list(map(float, page.locator(".norm b").all_text_contents()))
     assert norms == pytest.approx(np.linalg.norm(reply["hidden"], axis=1), abs=0.006)
-    scores = [None if text == "none" else float(text) for text in page.locator(".score b").all_text_contents()]
-    assert scores == pytest.approx(reply["score"], abs=0.0006)
+    scores = list(map(float, page.locator(".score b").all_text_contents()))
+    assert scores == pytest.approx([score for score in reply["score"] if score is not None], abs=0.0006)
+    expect(page.get_by_text("No score: it was cut off")).to_have_count(sum(reply["hit_cap"]))
     expect(page.locator("li:has(.badge.best) h2")).to_have_text(f"Answer {reply['best'][0] + 1}")
     assert fits_a_phone(page)
 
@@ -94,10 +105,10 @@ def test_a_refused_setting_is_named_and_gets_the_focus(page):
     expect(field_called(page, "top_p")).to_be_focused()
 
 
-def test_copied_code_runs_and_sends_the_same_request(page, api, monkeypatch):
+def test_copied_code_runs_and_sends_the_same_request(page, api, monkeypatch, capsys):
     parameters = {"n": 2, "temperature": 0.8, "max_new_tokens": 20, "seed": 7, "stop": ["\n", "it's"], "chat": False}
     reply = api.post("/predict", json={"inputs": AWKWARD, "parameters": parameters}).json()
-    fill_in(page, Prompt=AWKWARD, **{name: json.dumps(value) for name, value in parameters.items()})
+    fill_in(page, Prompt=AWKWARD, verifier="judge", **{name: json.dumps(value) for name, value in parameters.items()})
     monkeypatch.setenv("LASTTOKEN_API_KEY", API_KEY)
 
     def copied(language):
@@ -110,6 +121,7 @@ def test_copied_code_runs_and_sends_the_same_request(page, api, monkeypatch):
     code, names = copied("Python"), {}
     exec(code, names)
     names["client"].close()
+    assert capsys.readouterr().out.endswith(f"{names['result'].score}\n") and len(names["result"].score) == 2
     assert by_curl["generated"] == names["result"].generated == reply["generated"]
     for hidden in (by_curl["hidden"], names["result"].hidden):
         np.testing.assert_allclose(hidden, reply["hidden"], atol=1e-4)
@@ -183,6 +195,7 @@ def test_a_training_job_is_cancelled_and_resumed_and_shows_its_losses_and_report
     press(page, "Resume")
     expect(page.locator("#job-state")).to_have_text("succeeded")
 
+    job_page = page.url
     page.reload()
     status = admin.job(page.url.rpartition("/")[2])["status"]
     curve = status["curves"]["train"]
@@ -201,19 +214,30 @@ def test_a_training_job_is_cancelled_and_resumed_and_shows_its_losses_and_report
     assert fits_a_phone(page)
     assert page.faults == []
 
+    press(page, "Try demo in the playground")
+    expect(page.locator("#playground-view")).to_be_visible()
+    page.goto(job_page)
     tampered = '<h1>Tampered</h1><img src="/health" onerror="parent.hit = 1"><script>parent.hit = 1</script>'
     admin.put("/files/verifiers/demo/report.html?overwrite=true", content=tampered).raise_for_status()
+    expect(page.locator("#job-notice")).to_contain_text("report.html has been replaced")
+    visit(page, "Library")
     with page.expect_console_message(lambda line: "Content Security Policy" in line.text and "/health" in line.text):
-        press(page, "Open report")
+        follow(page, "demo")
     expect(report.locator("h1")).to_have_text("Tampered")
     assert page.evaluate("window.hit") is None
     page.faults.clear()
 
 
-def test_an_outage_is_shown_until_it_is_over(page):
+def test_an_outage_is_one_plain_notice_until_it_is_over(page):
+    fill_in(page, Prompt="Hi")
     page.context.set_offline(True)
-    visit(page, "Status")
-    expect(page.get_by_role("alert")).to_have_text("The server cannot be reached.")
+    press(page, "Ask")
+    expect(page.get_by_role("alert")).to_have_text(["The server cannot be reached."])
+    page.route("**/health", lambda route: route.fulfill(status=503, json={"error": "The model is still loading"}))
     page.context.set_offline(False)
-    expect(page.get_by_role("alert")).to_have_count(0)
+    visit(page, "Status")
+    expect(page.get_by_role("alert")).to_have_text(["The model is still loading"])
+    page.unroute("**/health")
     expect(page.locator(".gauge").first).to_be_visible()
+    visit(page, "Playground")
+    expect(page.get_by_role("alert")).to_have_count(0)

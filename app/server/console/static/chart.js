@@ -2,9 +2,11 @@
 
 import { element, figure, fill } from "./dom.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 140, 46, 294, 8, 120];
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 140, 52, 294, 8, 120];
 
 const shape = (tag, ...contents) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), ...contents);
+
+const short = (value) => (value && (Math.abs(value) < 0.01 || Math.abs(value) >= 1000) ? value.toExponential(1) : value.toPrecision(3));
 
 function chart(term, curves) {
   const series = Object.entries(curves).filter(([, points]) => points.length && term in points[0]);
@@ -19,8 +21,8 @@ function chart(term, curves) {
     "svg",
     { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `${term} over ${lastStep} steps` },
     shape("path", { class: "axis", d: `M${LEFT} ${TOP}V${BOTTOM}H${RIGHT}` }),
-    label(high.toPrecision(3), LEFT - 5, TOP + 6),
-    label(low.toPrecision(3), LEFT - 5, BOTTOM),
+    label(short(high), LEFT - 5, TOP + 6),
+    label(short(low), LEFT - 5, BOTTOM),
     label("0", LEFT, HEIGHT - 4, "start"),
     label(`step ${figure(lastStep)}`, RIGHT, HEIGHT - 4),
   );
@@ -29,13 +31,14 @@ function chart(term, curves) {
     const last = points.at(-1);
     const line = shape("polyline", { points: points.map((point) => `${x(point)},${y(point)}`).join(" ") });
     drawing.append(shape("g", { class: name }, line, shape("circle", { cx: x(last), cy: y(last), r: 2.5 })));
-    caption.append(element("small", { class: name }, `${name} ${last[term].toPrecision(3)}`));
+    caption.append(element("small", { class: name }, `${name} ${short(last[term])}`));
   }
-  return element("figure", {}, caption, drawing);
+  // One point is no curve, and the caption has its value.
+  return element("figure", {}, caption, ...(series.some(([, points]) => points.length > 1) ? [drawing] : []));
 }
 
 /** `curves` has `train` and `validation`, each a list of `{step, ...terms}`. */
 export function lossCharts(curves) {
-  const terms = Object.keys(curves.train[0]).filter((name) => name !== "step");
+  const terms = Object.keys(curves.train[0] ?? {}).filter((name) => name !== "step");
   return [...new Set(["total", ...terms])].map((term) => chart(term, curves));
 }

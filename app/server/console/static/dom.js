@@ -1,5 +1,7 @@
 // Building the page. A string only ever becomes a text node, never markup.
 
+import { Outage } from "./api.js";
+
 export const byId = (id) => document.getElementById(id);
 
 /** Sets the attributes that are not undefined, and appends the children. */
@@ -45,20 +47,56 @@ export function tree(value, writeNumber = figure) {
   return list;
 }
 
+export const when = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const isQuiet = (error) => error instanceof Outage || error.name === "AbortError";
+
+/** A message that is off the screen is not read. */
+export function showError(box, error) {
+  show(box, !isQuiet(error) && error.message);
+  box.scrollIntoView({ block: "nearest" });
+}
+
+/** Resolves to whether the user agreed. The focus starts on Keep. */
+export function confirmed(question, consequence) {
+  const dialog = byId("confirm");
+  show(byId("confirm-question"), question);
+  show(byId("confirm-consequence"), consequence);
+  dialog.returnValue = "";
+  for (const button of dialog.querySelectorAll("button")) {
+    button.onclick = (event) => event.detail > 1 || dialog.close(button.value);
+  }
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "delete")));
+}
+
+export function save(blob, name) {
+  const href = URL.createObjectURL(blob);
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** The frame runs no script and loads nothing, whatever the page holds. */
+export function framed(page) {
+  const frame = element("iframe", { src: "console/report.html", sandbox: "allow-same-origin", title: "Full report" });
+  frame.onload = () => (frame.contentDocument.documentElement.innerHTML = page);
+  return frame;
+}
+
 /** A handler that runs once at a time and writes its failure into `errorBox`. */
 export function action(errorBox, work) {
   let busy = false;
   return async (event) => {
     event.preventDefault();
-    if (busy) return;
+    if (busy || (event.type === "click" && event.detail > 1)) return;
     const control = event.submitter ?? event.currentTarget;
     busy = true;
     control.ariaDisabled = true; // `disabled` would drop the keyboard's focus
     show(errorBox);
     try {
-      await work();
+      await work(event);
     } catch (error) {
-      show(errorBox, error.message);
+      showError(errorBox, error);
     } finally {
       busy = false;
       control.ariaDisabled = null;
@@ -72,13 +110,18 @@ export async function poll(signal, refresh) {
   while (!signal.aborted) {
     try {
       seconds = await refresh();
-      if (!signal.aborted) show(byId("outage"));
+      if (!signal.aborted) show(byId("trouble"));
     } catch (error) {
       seconds = 2;
-      if (!signal.aborted) show(byId("outage"), error.message);
+      if (!signal.aborted) show(byId("trouble"), !isQuiet(error) && error.message);
+      if (error.status === 404) return;
     }
     if (!seconds) return;
-    await new Promise((wake) => setTimeout(wake, seconds * 1000));
-    await new Promise(requestAnimationFrame); // a hidden tab gets no frames, and so asks nothing
+    await rest(seconds);
   }
+}
+
+export async function rest(seconds) {
+  await new Promise((wake) => setTimeout(wake, seconds * 1000));
+  await new Promise(requestAnimationFrame); // a hidden tab gets no frames, and so asks nothing
 }

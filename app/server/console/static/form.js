@@ -38,16 +38,23 @@ function choice(values, preset) {
   if (preset === undefined) control.prepend(element("option", { value: "" }, "(unset)"));
   control.value = written(preset ?? "");
   const read = () => values.find((value) => written(value) === control.value && value !== preset);
-  return { control, read };
+  return { control, read, write: (value) => (control.value = written(value ?? preset ?? "")) };
 }
 
-function typed(tag, parse, attributes, note) {
+/** One per line, where that reads back the same. */
+function writeTexts(value) {
+  const texts = [value].flat();
+  return String(readTexts(texts.join("\n"))) === String(texts) ? texts.join("\n") : JSON.stringify(texts);
+}
+
+function typed(tag, parse, attributes, note, format = written) {
   const control = element(tag, { autocapitalize: "off", spellcheck: false, ...attributes });
   const isBlank = () => !(attributes.inputmode ? control.value.trim() : control.value);
-  return { control, note, read: () => (isBlank() ? undefined : parse(control.value)) };
+  const write = (value) => (control.value = value === undefined || value === null ? "" : format(value));
+  return { control, note, write, read: () => (isBlank() ? undefined : parse(control.value)) };
 }
 
-/** The element for one setting, `read()`, which gives undefined for the default, and a `note` on how to type it. */
+/** The element for one setting, a `note` on how to type it, and `read` and `write`; undefined is the default. */
 function editor(schema, required) {
   const preset = schema.default ?? undefined;
   if (schema.enum) return choice(schema.enum, preset);
@@ -57,32 +64,34 @@ function editor(schema, required) {
   if (isNumeric(schema)) return typed("input", readNumber, { placeholder, inputmode: "decimal" });
   if (schema.type === "array" && isNumeric(schema.items)) {
     const readNumbers = (text) => (text.match(/[^\s,[\]]+/g) ?? []).map(readNumber);
-    return typed("input", readNumbers, {}, "Separate with commas.");
+    return typed("input", readNumbers, {}, "Separate with commas.", (numbers) => [numbers].flat().join(", "));
   }
   if (schema.type === "array") {
     const orJson = schema.items.format === "path" ? "" : ', or JSON such as ["\\n"]';
-    return typed("textarea", readTexts, area, `One per line${orJson}.`);
+    return typed("textarea", readTexts, area, `One per line${orJson}.`, writeTexts);
   }
   if (schema.type !== "string") return typed("textarea", readJson, area, "As JSON.");
   if (schema.format === "path") return typed("input", String, { placeholder, list: "paths" });
   if (required || schema.pattern) return typed("input", String, { placeholder });
   if (schema.minLength) return typed("textarea", String, area);
-  return typed("textarea", (text) => (text === '""' ? "" : text), area, 'Type "" for empty.');
+  return typed("textarea", (text) => (text === '""' ? "" : text), area, 'Type "" for empty.', (text) => text || '""');
 }
 
 function field(name, schema, required, definitions) {
   if (schema.properties) {
     const inner = new SchemaForm(schema, definitions, Object.keys(schema.properties));
     const read = () => (Object.keys(inner.values()).length ? inner.values() : undefined);
-    return { node: element("fieldset", {}, element("legend", {}, name), inner.node), read };
+    const write = (values) => inner.load(values ?? {});
+    return { node: element("fieldset", {}, element("legend", {}, name), inner.node), read, write };
   }
-  const { control, read, note } = editor(schema, required);
+  const { control, read, write, note } = editor(schema, required);
   const id = `field-${++fieldCount}`;
   const hint = element("small", { id: `${id}-hint` }, [schema.description, note].filter(Boolean).join(" "));
   fill(control, { id, "aria-describedby": hint.id }).required = required;
   const isShort = isNumeric(schema) || control.tagName === "SELECT";
   const label = element("label", { for: id }, name);
-  return { node: element("div", { class: isShort ? "field short" : "field" }, label, control, hint), control, read };
+  const node = element("div", { class: isShort ? "field short" : "field" }, label, control, hint);
+  return { node, control, hint, read, write };
 }
 
 export class SchemaForm {
@@ -104,22 +113,28 @@ export class SchemaForm {
     return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
   }
 
-  /** What is in each field, as `suggest` takes it. */
-  texts() {
-    return Object.fromEntries([...this.fields].map(([name, { control }]) => [name, control.value]));
-  }
-
   /** Fills in those of the values that the form has a field for. */
   suggest(values) {
-    for (const [name, { control }] of this.fields) {
-      if (name in values) control.value = values[name];
-    }
+    for (const [name, { write }] of this.fields) if (name in values) write(values[name]);
   }
 
-  /** Takes the keyboard to the setting that a server's message begins with. */
+  /** The same, and every other field goes back to its default. */
+  load(values) {
+    for (const [name, { write }] of this.fields) write(values[name]);
+  }
+
+  /** Unfolds the settings if one that is set would be out of sight. */
+  reveal() {
+    for (const { node, read } of this.fields.values()) if (read() !== undefined) unfold(node);
+  }
+
+  /** Takes the keyboard to the setting that a server's message begins with, or tells the user to set. */
   pointAt(message) {
-    const node = this.fields.get(message.match(/^(?:parameters\.)?(\w*)/)[1])?.node;
-    node?.closest("details")?.setAttribute("open", "");
+    const names = [message.match(/^(?:parameters\.)?(\w*)[:.[]/), message.match(/\b[Ss]et(?:ting)? (\w+)/)];
+    const node = names.map((found) => this.fields.get(found?.[1])?.node).find(Boolean);
+    if (node) unfold(node);
     node?.querySelector("input, select, textarea").focus();
   }
 }
+
+const unfold = (node) => node.closest("details")?.setAttribute("open", "");

@@ -1,35 +1,57 @@
 // One job: its progress, losses, report and log, and what can be done with it.
 
-import { fileRoute, getJson, getText, post, request } from "./api.js";
+import { fileRoute, getBlob, getJson, getText, post, request, upload } from "./api.js";
 import { lossCharts } from "./chart.js";
-import { action, badge, byId, element, poll, show, tree } from "./dom.js";
-import { amount, isActive, moveBar, when } from "./progress.js";
+import { action, badge, byId, confirmed, element, framed, poll, save, show, tree, when } from "./dom.js";
+import { amount, isActive, jobName, moveBar } from "./progress.js";
+import { afterJob } from "./steps.js";
 
-const BUTTONS = ["cancel", "resume", "open-report", "download"];
+const BUTTONS = ["cancel", "resume", "open-report", "download", "delete-job"];
 let job, refresh;
 
 export function showJob(signal, id) {
   show(byId("job-title"), `Job ${id}`);
-  for (const part of ["job-state", "action-error", "full-report", "log"]) show(byId(part));
+  for (const part of ["job-state", "action-error", "full-report", "log", "job-steps"]) show(byId(part));
   for (const part of [...BUTTONS, "job-body", "full-report"]) byId(part).hidden = true;
-  let latest = 0;
+  byId("mend").reset();
+  let [latest, shown] = [0, 0];
   refresh = async () => {
     const turn = ++latest;
     const found = await getJson(`admin/jobs/${id}`, signal);
     const log = await getText(`admin/jobs/${id}/logs`, signal); // second, so an ended job's log is whole
-    if (turn !== latest) return 1;
+    if (turn < shown) return 1;
+    shown = turn;
     job = found;
     render();
     showLog(log);
-    return job.state === "succeeded" ? undefined : isActive(job) ? 1 : 3;
+    return isActive(job) ? 1 : 3; // an ended job may be resumed, or have its output replaced
   };
   poll(signal, refresh);
 }
 
 /** The file that says more than the job's own summary. */
 function reportFile() {
+  if (job.output_notice) return undefined;
   if (job.kind === "train-inverter" && job.outputs.length) return `${job.outputs[0]}/report.json`;
   return job.outputs.find((path) => path.endsWith("/report.html"));
+}
+
+/** The uploaded file that the job's error is about. */
+function fileAtFault() {
+  const { input_file, labels_file, references_file } = job.settings;
+  return [input_file, labels_file, references_file].find((name) => name && job.error?.startsWith(`${name},`));
+}
+
+function notice({ output_notice, replaced_by }) {
+  if (!output_notice) return [];
+  if (!replaced_by) return [`${output_notice}.`];
+  const link = element("a", { href: `#jobs/${replaced_by}` }, replaced_by);
+  return [output_notice.slice(0, -replaced_by.length), link, "."];
+}
+
+function previewed({ prompt, ...others }) {
+  const text = element("pre", { class: "code block", dir: "auto" }, prompt);
+  return element("li", { class: "stack" }, text, tree(others, String));
 }
 
 function render() {
@@ -37,23 +59,36 @@ function render() {
   const focused = document.activeElement;
   byId("job-body").hidden = false;
   byId("cancel").hidden = !isActive(job);
-  byId("resume").hidden = !["failed", "cancelled"].includes(state);
+  byId("resume").hidden = !["failed", "cancelled"].includes(state) || Boolean(job.replaced_by);
+  byId("delete-job").hidden = isActive(job);
+  byId("mend").hidden = !fileAtFault();
+  show(byId("mend-label"), `A mended ${fileAtFault()}`);
   byId("open-report").hidden = !reportFile();
-  byId("download").hidden = state !== "succeeded";
-  if (focused.hidden) byId("job-title").focus({ preventScroll: true });
+  byId("download").hidden = state !== "succeeded" || !outputs.length || Boolean(job.output_notice);
+  if (job.output_notice) byId("full-report").hidden = true;
+  if (!focused.checkVisibility()) byId("job-title").focus({ preventScroll: true });
 
-  show(byId("job-title"), job.kind, " ", element("span", { class: "muted" }, job.id));
+  show(byId("job-title"), `${job.kind} ${jobName(job)}`);
+  document.title = `${byId("job-title").textContent} · lasttoken`;
+  show(byId("job-notice"), ...notice(job));
+  show(byId("job-steps"), ...afterJob(job));
+  const { verdict, preview = [], warnings = status.warnings, ...report } = job.report ?? {};
+  show(byId("job-verdict"), verdict);
+  show(byId("preview-rows"), ...preview.map(previewed));
+  byId("preview").hidden = !preview.length;
+  byId("job-pace").hidden = !isActive(job) && (state === "succeeded" || !job.progress.unit);
+  show(byId("job-size"), status.size);
   show(byId("job-state"), badge(state));
   show(byId("job-error"), job.error);
-  show(byId("job-alerts"), status.alerts?.join("\n"));
+  show(byId("job-alerts"), [...(status.alerts ?? []), ...(warnings ?? [])].join("\n"));
   show(byId("job-amount"), amount(job));
   moveBar(byId("job-progress"), job);
   byId("losses").hidden = !status.curves;
   if (status.curves) show(byId("charts"), ...lossCharts(status.curves));
   byId("result").hidden = !job.report;
-  show(byId("report"), tree(job.report));
+  show(byId("report"), tree(report));
   const times = { created: when(job.created_at), ...(job.finished_at && { finished: when(job.finished_at) }) };
-  show(byId("job-details"), tree({ ...times, outputs, settings }, String));
+  show(byId("job-details"), tree({ id: job.id, ...times, outputs, settings }, String));
 }
 
 function showLog(text) {
@@ -61,13 +96,6 @@ function showLog(text) {
   const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
   show(log, text || "Nothing yet.");
   if (isFollowing) log.scrollTop = log.scrollHeight;
-}
-
-/** The frame runs no script and loads nothing, whatever the file holds. */
-function framed(page) {
-  const frame = element("iframe", { src: "console/report.html", sandbox: "allow-same-origin", title: "Full report" });
-  frame.onload = () => (frame.contentDocument.documentElement.innerHTML = page);
-  return frame;
 }
 
 const onClick = (id, work) => (byId(id).onclick = action(byId("action-error"), work));
@@ -81,7 +109,10 @@ for (const verb of ["cancel", "resume"]) {
 }
 
 onClick("open-report", async () => {
-  const [file, opened] = [reportFile(), refresh];
+  const opened = refresh;
+  await refresh(); // the file may be another job's by now
+  const file = opened === refresh && reportFile();
+  if (!file) return;
   const text = await getText(fileRoute(file));
   if (opened !== refresh) return;
   const contents = file.endsWith(".html") ? framed(text) : tree(JSON.parse(text));
@@ -93,7 +124,20 @@ onClick("open-report", async () => {
 // A plain link could not carry the key.
 onClick("download", async () => {
   const { id, kind } = job;
-  const href = URL.createObjectURL(await (await request(`admin/jobs/${id}/download`)).blob());
-  element("a", { href, download: `${kind}-${id}.zip` }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  save(await getBlob(`admin/jobs/${id}/download`), `${kind}-${id}.zip`);
+});
+
+onClick("delete-job", async () => {
+  const { id, kind } = job;
+  if (!(await confirmed(`Delete the job ${kind} ${jobName(job)}?`, "Its log goes with it. Its outputs stay."))) return;
+  await request(`admin/jobs/${id}`, { method: "DELETE" });
+  location.hash = "jobs";
+});
+
+byId("mend").onsubmit = action(byId("action-error"), async () => {
+  const [{ id }, again] = [job, refresh];
+  await upload(fileAtFault(), byId("mended").files[0], true);
+  await post(`admin/jobs/${id}/resume`);
+  byId("mend").reset();
+  if (again === refresh) await refresh();
 });

@@ -2,24 +2,48 @@
 
 import { getJson, keys, refusals } from "./api.js";
 import { action, byId, show } from "./dom.js";
+import { showFile, showVerifier } from "./entry.js";
 import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
+import { showLibrary } from "./library.js";
+import "./outage.js";
 import { showPlayground } from "./playground.js";
 import { showStatus } from "./status.js";
+import { showStore } from "./store.js";
 
-const VIEWS = { playground: showPlayground, jobs: showJobs, job: showJob, status: showStatus };
+// The address after "#", the section that it shows, and what fills that.
+const ROUTES = [
+  [/^jobs\/([\w-]+)$/, "job", showJob],
+  [/^jobs$/, "jobs", showJobs],
+  [/^library\/stores\/(.+)$/, "store", showStore],
+  [/^library\/files\/(.+)$/, "entry", showFile],
+  [/^library\/verifiers\/(.+)$/, "entry", showVerifier],
+  [/^library$/, "library", showLibrary],
+  [/^status$/, "status", showStatus],
+  [/^/, "playground", showPlayground],
+];
 const STORED_KEYS = "lasttoken keys";
 let leaving = new AbortController();
 
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
 function route() {
-  const [, tab = "playground", jobId] = location.hash.match(/^#(jobs|status)(?:(?<=jobs)\/([\w-]+))?$/) ?? [];
-  const view = jobId ? "job" : tab;
+  const address = location.hash.slice(1);
+  const [pattern, view, showView] = ROUTES.find(([pattern]) => pattern.test(address));
+  const tab = view === "playground" ? view : address.split("/")[0];
   leaving.abort();
   leaving = new AbortController();
-  show(byId("outage"));
-  for (const name in VIEWS) byId(`${name}-view`).hidden = name !== view;
+  show(byId("trouble"));
+  byId("confirm").close();
+  for (const [, name] of ROUTES) byId(`${name}-view`).hidden = name !== view;
   for (const link of byId("nav").children) link.ariaCurrent = link.hash === `#${tab}` ? "page" : null;
-  VIEWS[view](leaving.signal, jobId);
+  showView(leaving.signal, decoded(address.match(pattern)[1] ?? ""));
   const heading = byId(`${view}-view`).querySelector("h1");
   document.title = `${heading.textContent} · lasttoken`;
   heading.focus({ preventScroll: true });
@@ -27,8 +51,13 @@ function route() {
 }
 
 /** Reloading also clears whatever the page has shown. */
-function lock() {
+function forgetKeys() {
   sessionStorage.removeItem(STORED_KEYS);
+  location.reload();
+}
+
+function lock() {
+  sessionStorage.clear();
   location.reload();
 }
 
@@ -47,7 +76,7 @@ async function unlock(given) {
   byId("unlock").remove();
   byId("nav").hidden = byId("lock").hidden = false;
   byId("lock").onclick = lock;
-  refusals.addEventListener("key", lock);
+  refusals.addEventListener("key", forgetKeys);
   addEventListener("hashchange", route);
   route();
 }

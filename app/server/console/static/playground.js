@@ -1,87 +1,119 @@
 // Asks the model, and shows its answers as they stream.
 
-import { events, getJson, keys, openapi, post } from "./api.js";
-import { badge, byId, element, figure, poll, show } from "./dom.js";
-import { SchemaForm } from "./form.js";
+import { Outage, events, json, keys, post } from "./api.js";
+import { badge, byId, counted, element, figure, poll, show, showError } from "./dom.js";
+import { form, loadQuestion, requestBody } from "./question.js";
 import { asCurl, asPython } from "./snippets.js";
+import { takeHanded } from "./steps.js";
 
-const LEADING = ["n", "temperature", "max_new_tokens", "verifier"];
-const FOLDED = "seed top_p top_k repetition_penalty stop chat enable_thinking position final_norm truncate".split(" ");
-const AT_FIRST = { n: 4, temperature: 0.8, max_new_tokens: 128 };
-let form, offeredVerifiers, asking;
+let asking;
 
 export function showPlayground(signal) {
+  let wanted = takeHanded()?.verifier;
   poll(signal, async () => {
-    const [{ components }, { verifiers }] = await Promise.all([openapi(), getJson("info", signal)]);
-    if (String(verifiers) === offeredVerifiers) return;
-    offeredVerifiers = String(verifiers);
-    const all = components.schemas.Parameters.properties;
-    const properties = Object.fromEntries([...LEADING, ...FOLDED].map((name) => [name, all[name]]));
-    properties.verifier = { enum: verifiers, description: verifiers.length ? "Marks the best." : "None trained yet." };
-    const typed = form?.texts() ?? AT_FIRST;
-    form = new SchemaForm({ properties }, components.schemas, LEADING);
-    form.suggest(typed);
-    byId("parameters").replaceChildren(form.node);
+    await loadQuestion(signal, wanted);
+    wanted = undefined;
+    return 3; // a job may bring a new verifier
   });
 }
 
-const requestBody = () => ({ inputs: byId("prompt").value, parameters: form?.values() ?? AT_FIRST });
-
-function answerCard(index) {
+function answerCard(title) {
   const facts = element("div", { class: "row end facts" });
-  const heading = element("div", { class: "row" }, element("h2", {}, `Answer ${index + 1}`), facts);
+  const heading = element("div", { class: "row" }, element("h2", {}, title), facts);
   const text = element("p", { class: "answer", dir: "auto" });
   return { node: element("li", { class: "card" }, heading, text), facts, text };
 }
 
-function finish(cards, reply) {
-  const fact = (name, value) => element("span", { class: name }, `${name} `, element("b", {}, value));
+function showCards(cards, titles) {
+  cards.push(...titles.map(answerCard));
+  byId("answers").replaceChildren(...cards.map(({ node }) => node));
+  bringIntoView();
+}
+
+function bringIntoView() {
+  const { top } = byId("results").getBoundingClientRect();
+  if (top < 0 || top > innerHeight / 2) byId("results").scrollIntoView();
+}
+
+/** Coloured by the verifier's score so far, which its tooltip gives too. */
+function token(text, score) {
+  if (typeof score !== "number") return text;
+  const span = element("span", { class: "token", title: `score ${score.toFixed(3)}` }, text);
+  span.style.setProperty("--score", score);
+  return span;
+}
+
+const fact = (name, value) => element("span", { class: name }, `${name} `, element("b", {}, value));
+
+function finish(cards, reply, { inputs }) {
   cards.forEach(({ node, facts, text }, row) => {
-    const score = reply.score?.[row];
-    const isBest = reply.best?.[0] === row && score !== null;
+    const score = reply.score?.[row] ?? null;
+    const isBest = cards.length > 1 && reply.best?.[0] === row && score !== null;
+    const whole = reply.generated?.[row] ?? inputs;
     node.classList.toggle("best", isBest);
-    show(text, reply.generated[row]);
+    if (text.textContent !== whole) show(text, whole);
     show(
       facts,
       isBest && badge("best"),
-      reply.score && fact("score", score?.toFixed(3) ?? "none"),
-      fact("norm", Math.hypot(...reply.hidden[row]).toFixed(2)),
+      score !== null && fact("score", score.toFixed(3)),
+      reply.unfamiliar?.[row] && badge("unfamiliar", "capped"),
+      fact("norm", Math.hypot(...[reply.hidden[row]].flat(2).slice(-width(reply))).toFixed(2)),
       fact("tokens", figure(reply.n_tokens[row])),
       reply.hit_cap[row] ? badge("cut off", "capped") : badge("complete"),
     );
+    if (reply.score && reply.hit_cap[row]) {
+      const limit = reply.generated ? "max_new_tokens" : "max_length";
+      node.append(element("small", {}, `No score: it was cut off, and a verifier judges only what has ended. Raise ${limit}.`));
+    }
   });
+  if (reply.answer) showDecision(cards[0], reply);
   show(byId("ask-warning"), reply.warning);
 }
 
-/** Returns the whole reply, which the last event carries. */
-async function stream(body, cards, signal) {
-  const response = await post("predict", { ...body, stream: true }, signal);
-  cards.push(...Array.from({ length: body.parameters.n ?? 1 }, (_, index) => answerCard(index)));
-  byId("answers").replaceChildren(...cards.map(({ node }) => node));
-  for await (const event of events(response)) {
-    if (event.error) throw new Error(event.error);
-    if (event.hidden) return event;
-    cards[event.index].text.append(event.token.text);
+/** With position all, a row has a vector for each token. */
+const width = ({ hidden: [first] }) => (Array.isArray(first[0]) ? first[0] : first).length;
+
+function showDecision({ node, facts, text }, { answer: [answer], generated, samples, hit_cap, unfamiliar }) {
+  facts.prepend(answer === null ? badge("abstained", "capped") : badge("answered", "succeeded"), fact("samples", figure(samples[0])));
+  if (answer !== null) return show(text, answer);
+  const cause = unfamiliar?.[0] ? "this is unlike what the verifier was trained on" : "none is sure enough for that accuracy";
+  show(text, `No answer: ${hit_cap[0] ? "every candidate was cut off" : cause}.`);
+  node.append(element("details", {}, element("summary", {}, "The best candidate"), element("p", { class: "candidate" }, generated[0])));
+}
+
+/** Returns the whole reply, which a stream's last event carries. */
+async function send(body, cards, signal) {
+  const { mode, n = 1 } = body.parameters;
+  const response = await post("predict", { ...body, stream: !mode }, signal);
+  if (mode) {
+    const reply = await json(response);
+    showCards(cards, [mode === "answer" ? "Answer" : "Text"]);
+    return reply;
   }
-  throw new Error("The connection closed before the answers were complete.");
+  showCards(cards, Array.from({ length: n }, (_, index) => `Answer ${index + 1}`));
+  for await (const event of events(response)) {
+    if (event.error) throw event.error_type === "unavailable" ? new Outage(event.error) : new Error(event.error);
+    if (event.token?.text) cards[event.index].text.append(token(event.token.text, event.token_score));
+    if (event.hidden) return event;
+  }
+  throw new Outage();
 }
 
 async function ask(signal) {
-  const cards = [];
-  const started = performance.now();
+  const [cards, body, started] = [[], requestBody(), performance.now()];
   for (const id of ["ask-error", "ask-warning", "answers"]) show(byId(id));
   show(byId("ask-summary"), "Answering…");
   try {
-    const reply = await stream(requestBody(), cards, signal);
-    finish(cards, reply);
-    const tokens = reply.n_tokens.reduce((sum, count) => sum + count);
+    const reply = await send(body, cards, signal);
+    finish(cards, reply, body);
+    const tokens = counted((reply.tokens_spent ?? reply.n_tokens).reduce((sum, count) => sum + count), "token");
     const seconds = ((performance.now() - started) / 1000).toFixed(1);
-    const state = `${reply.hidden[0].length} values at layer ${reply.layer}`;
-    show(byId("ask-summary"), `${figure(tokens)} tokens in ${seconds} s from ${reply.model}. Each state has ${state}.`);
+    const state = `${width(reply)} values at layer ${reply.layer}`;
+    show(byId("ask-summary"), `${tokens} in ${seconds} s from ${reply.model}. Each state has ${state}.`);
   } catch (error) {
     for (const { facts } of cards) show(facts, badge("unfinished"));
     show(byId("ask-summary"), signal.aborted && "Stopped.");
-    show(byId("ask-error"), !signal.aborted && error.message);
+    showError(byId("ask-error"), error);
     form?.pointAt(error.message);
   }
 }
@@ -90,22 +122,21 @@ byId("ask").onsubmit = async (event) => {
   event.preventDefault();
   if (asking) return;
   asking = new AbortController();
-  show(byId("send"), "Stop");
+  [byId("stop").hidden, byId("send").ariaDisabled] = [false, true];
   await ask(asking.signal);
   asking = null;
-  show(byId("send"), "Ask");
+  if (document.activeElement === byId("stop")) byId("send").focus({ preventScroll: true });
+  [byId("stop").hidden, byId("send").ariaDisabled] = [true, null];
 };
 
-byId("send").onclick = (event) => {
-  if (!asking) return;
-  event.preventDefault();
-  asking.abort();
-};
+// A double click is one request, even if the answer comes between its two halves.
+byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+byId("stop").addEventListener("click", (event) => event.detail > 1 || asking?.abort());
 
 byId("ask").onkeydown = (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
-  byId("ask").requestSubmit();
+  if (!event.repeat) byId("ask").requestSubmit();
 };
 
 function copy(write, button) {

@@ -9,9 +9,18 @@ function json(value) {
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 function pythonValue(value) {
+  if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
-  return Array.isArray(value) ? `[${value.map(pythonValue).join(", ")}]` : json(value);
+  if (Array.isArray(value)) return `[${value.map(pythonValue).join(", ")}]`;
+  if (typeof value !== "object") return json(value);
+  return `{${Object.entries(value).map(([key, item]) => `${json(key)}: ${pythonValue(item)}`).join(", ")}}`;
 }
+
+const PRINTED = {
+  generate: "result.generated, result.hit_cap, result.hidden.shape",
+  embed: "result.hit_cap, result.hidden.shape",
+  answer: "result.answer, result.samples",
+};
 
 export function asCurl(server, body, hasKey) {
   return [
@@ -22,16 +31,17 @@ export function asCurl(server, body, hasKey) {
   ].join(" \\\n  ");
 }
 
-export function asPython(server, { inputs, parameters }, hasKey) {
+export function asPython(server, { inputs, parameters: { mode = "generate", ...parameters } }, hasKey) {
   return [
     "from lasttoken import Client",
     "",
     `client = Client(${json(server)})${hasKey ? "  # reads LASTTOKEN_API_KEY" : ""}`,
-    "result = client.generate(",
-    `    ${json(inputs)},`,
+    `result = client.${mode}(`,
+    `    ${pythonValue(inputs)},`,
     ...Object.entries(parameters).map(([name, value]) => `    ${name}=${pythonValue(value)},`),
     ")",
-    "print(result.generated, result.hit_cap, result.hidden.shape)",
+    `print(${PRINTED[mode]})`,
+    ...(parameters.verifier ? ["print(result.score)  # None where an answer was cut off"] : []),
     "",
   ].join("\n");
 }

@@ -1,0 +1,107 @@
+// A store's rows, page by page, with labels that can be corrected.
+
+import { getJson, json, libraryRoute, request } from "./api.js";
+import { action, badge, byId, element, figure, poll, show, showError, tree } from "./dom.js";
+import { remove, storeFacts } from "./library.js";
+import { afterStore, libraryHash } from "./steps.js";
+
+const PAGE = 20;
+const LABELS = { Right: 1, Wrong: 0, "No label": null };
+let name, inView;
+let starts = [0]; // of the pages that led here, and of this one
+let next = null;
+let loading = new AbortController();
+
+export function showStore(signal, storeName) {
+  [name, inView, starts] = [storeName, signal, [0]];
+  byId("store-search").reset();
+  show(byId("store-title"), name);
+  for (const part of ["store-error", "store-facts", "store-steps", "store-rows", "store-place"]) show(byId(part));
+  poll(signal, loadPage);
+}
+
+function describe(store) {
+  const greedy = element("a", { href: libraryHash("stores", `${name}/greedy`) }, "its greedy answers");
+  const facts = [...storeFacts(store), ...(store.model ? [`layers ${store.layers.join(", ")} of ${store.model}`] : [])];
+  const state = store.complete ? [] : [badge("unfinished", "running"), " "];
+  show(byId("store-facts"), ...state, facts.join(" · "), ...(store.has_greedy ? [" · ", greedy] : []));
+  show(byId("store-steps"), ...(store.complete ? afterStore(name, store) : []));
+  show(byId("store-settings"), tree(Object.fromEntries(Object.entries(store.settings).filter(([, value]) => value !== null))));
+}
+
+/** One call searches only so many rows, so a rare match may take several. */
+async function loadPage() {
+  loading.abort();
+  loading = new AbortController();
+  const signal = AbortSignal.any([inView, loading.signal]);
+  const [samples, label] = [[], byId("store-label").value];
+  const filters = { contains: byId("store-contains").value, ...(label && { label }) };
+  let [store, offset] = [null, starts.at(-1)];
+  while (offset !== null && samples.length < PAGE) {
+    if (store) show(byId("store-place"), `Searching from row ${figure(offset)}…`);
+    const query = new URLSearchParams({ ...filters, offset, limit: PAGE - samples.length });
+    store = await getJson(`${libraryRoute("stores", name)}?${query}`, signal);
+    samples.push(...store.samples);
+    offset = store.next;
+  }
+  next = offset;
+  describe(store);
+  byId("store-rows").replaceChildren(...samples.map(sampleCard));
+  const [first, last] = [samples[0], samples.at(-1)].map((sample) => sample && figure(sample.row));
+  show(byId("store-place"), samples.length ? `Rows ${first} to ${last}` : "No rows match.");
+  byId("store-back").disabled = starts.length === 1;
+  byId("store-on").disabled = next === null;
+}
+
+function labelButtons(sample, flags) {
+  const route = libraryRoute("stores", name);
+  const error = element("p", { class: "error", role: "alert" });
+  const buttons = Object.entries(LABELS).map(([text, label]) => {
+    const button = element("button", { type: "button", class: `label-${label}` }, text);
+    button.onclick = action(error, async () => {
+      if (label === sample.label) return;
+      const body = { row: sample.row, id: sample.id, label };
+      Object.assign(sample, await json(await request(route, { method: "PATCH", body })));
+      update();
+      describe(await getJson(`${route}?limit=1`, inView));
+    });
+    return button;
+  });
+  function update() {
+    Object.values(LABELS).forEach((label, place) => (buttons[place].ariaPressed = label === sample.label));
+    show(flags, sample.corrected && badge("corrected", "succeeded"));
+  }
+  update();
+  return [element("div", { class: "row", role: "group", "aria-label": `Label of ${sample.id}` }, ...buttons), error];
+}
+
+function sampleCard(sample) {
+  const { row, id, question, text, references, choices, columns, target, hit_cap } = sample;
+  const flags = element("span", { role: "status" });
+  const heading = element("h2", {}, id, " ", element("span", { class: "muted" }, `row ${figure(row)}`));
+  const parts = { question, [question === null ? "text" : "answer"]: text, references: references?.join("; "), target };
+  const own = tree(Object.fromEntries(Object.entries(parts).filter(([, value]) => (value ?? null) !== null)), String);
+  const others = { ...(choices && { choices }), ...columns };
+  const folded = element("details", {}, element("summary", {}, "Other columns"), tree(others, String));
+  const labels = hit_cap ? [element("p", {}, badge("cut off", "capped"), " so it has no label")] : labelButtons(sample, flags);
+  const top = element("div", { class: "row" }, heading, flags);
+  return element("li", { class: "card" }, top, own, ...(Object.keys(others).length ? [folded] : []), ...(target === null ? labels : []));
+}
+
+async function turnTo(pages, focus = true) {
+  starts = pages;
+  show(byId("store-error"));
+  await loadPage().catch((error) => showError(byId("store-error"), error));
+  if (focus) byId("store-place").focus();
+}
+
+byId("store-on").onclick = () => starts.at(-1) !== next && turnTo([...starts, next]);
+byId("store-back").onclick = () => starts.length > 1 && turnTo(starts.slice(0, -1));
+byId("store-label").onchange = () => byId("store-search").requestSubmit();
+byId("store-search").onsubmit = (event) => {
+  event.preventDefault();
+  turnTo([byId("store-from").valueAsNumber || 0], false);
+};
+byId("store-delete").onclick = action(byId("store-error"), async () => {
+  if (await remove("stores", name)) location.hash = "library";
+});

@@ -1,0 +1,223 @@
+"""From a file to an answer in the console, and the library."""
+
+import json
+from dataclasses import replace
+
+import httpx
+import numpy as np
+import pytest
+
+from lasttoken import StateStore
+from lasttoken.verifiers.guarantee import Cut, Guarantee
+from lasttoken.verifiers.policy import Policy
+from lasttoken.verifiers.recipe import Recipe
+from lasttoken.verifiers.verifier import WEIGHTS
+from tests.server.console.browsing import (
+    MARKUP,
+    field_called,
+    fill_in,
+    fits_a_phone,
+    follow,
+    press,
+    unlock,
+    upload,
+    visit,
+)
+from tests.support.random_verifier import write_verifier
+from tests.support.stores import planted, sample, write_store
+
+expect = pytest.importorskip("playwright.sync_api", reason="The console's tests need the dev extra").expect
+
+
+def start(page, ending):
+    press(page, "Start")
+    expect(page.locator("#job-state")).to_have_text(ending)
+    return page.url
+
+
+def test_the_root_and_the_log_lead_to_the_console(server):
+    assert httpx.get(server.url, follow_redirects=True).url == f"{server.url}/console"
+    assert f"The console is at {server.url}/console" in server.log()
+
+
+def test_from_a_file_with_a_bad_row_to_an_evaluation(page, server):
+    rows = [{"text": f"Text {number}", "label": number % 2, "topic": "ab"[number // 4]} for number in range(8)]
+    good = "".join(json.dumps(row) + "\n" for row in rows)
+    visit(page, "Library")
+    upload(page, "quiz.jsonl", good + '{"text": "Last", "label": "maybe"}')
+    press(page, "Collect from quiz.jsonl")
+    expect(field_called(page, "output")).to_have_value("quiz")
+    failed = start(page, "failed")
+    cause = "quiz.jsonl, line 9: the label must be 1 or 0, true or false, yes or no, not 'maybe'. Mend the row"
+    assert page.locator("#job-error").inner_text().startswith(cause)
+    assert str(server.folder) not in page.locator("#job-view").inner_text()
+    assert fits_a_phone(page)
+
+    press(page, "Copy into the form, skipping bad rows")
+    expect(field_called(page, "skip_bad_rows")).to_have_value("true")
+    fill_in(page, preview="true")
+    start(page, "succeeded")
+    expect(page.locator("#preview-rows pre").first).to_have_text("Text 0")
+    expect(page.locator("#job-alerts")).to_contain_text("Rows skipped: 1. The first is quiz.jsonl, line 9")
+    assert fits_a_phone(page)
+
+    page.goto(failed)
+    mended = {"name": "any.jsonl", "mimeType": "text/plain", "buffer": good.encode()}
+    field_called(page, "A mended quiz.jsonl").set_input_files(mended)
+    press(page, "Replace it and resume")
+    press(page, "Train a verifier on quiz")
+    expect(field_called(page, "name")).to_have_value("quiz")
+    follow(page, "collect quiz")
+    press(page, "Evaluate verifiers on quiz")
+    expect(field_called(page, "verifiers")).to_be_focused()
+    fill_in(page, verifiers="judge", by="topic")
+    start(page, "succeeded")
+    expect(page.locator("#job-verdict")).to_contain_text("has the highest AUROC")
+    press(page, "Open report")
+    expect(page.frame_locator("iframe").get_by_role("heading", name="AUROC by topic")).to_be_visible()
+    assert fits_a_phone(page)
+
+
+def test_overwrite_is_for_one_job_and_the_replaced_job_says_so(page, admin, server):
+    write_store(server.folder / "data/source", [sample(0, "a", 0, references=["a"])], {4: np.ones((1, 2))})
+    first = admin.submit("relabel", store="source", output="copy", grading="exact")
+    admin.ended(first)
+    visit(page, "Jobs")
+    fill_in(page, Kind="relabel", store="source", output="copy", grading="exact")
+    press(page, "Start")
+    expect(field_called(page, "overwrite")).to_be_focused()
+    fill_in(page, overwrite="true")
+    second = start(page, "succeeded").rpartition("/")[2]
+    visit(page, "Jobs")
+    expect(field_called(page, "overwrite")).to_have_value("false")
+    expect(page.locator("#job-list li", has_text=first)).to_contain_text("relabel copyreplaced")
+    assert fits_a_phone(page)
+
+    page.goto(f"{server.url}/console#jobs/{first}")
+    expect(page.locator("#job-notice")).to_have_text(f"copy has been replaced by job {second}.")
+    expect(page.get_by_role("button", name="Download outputs")).to_have_count(0)
+    press(page, "Delete")
+    page.get_by_role("dialog").get_by_role("button", name="Delete").press("Enter")
+    expect(page.locator("#job-list li", has_text=second)).to_be_visible()
+    assert admin.get(f"/jobs/{first}").status_code == 404
+
+
+def test_the_library_shows_a_file_and_asks_before_it_deletes(page, admin):
+    name = f"in/{MARKUP} #1 100% é.csv"
+    visit(page, "Library")
+    fill_in(page, Folder="in")
+    upload(page, name[3:], f"question\n{MARKUP}\n")
+    follow(page, name)
+    expect(page.locator("#entry-body pre")).to_contain_text(MARKUP)
+    assert fits_a_phone(page)
+
+    visit(page, "Library")
+    expect(page.locator("#verifiers-list")).to_contain_text("judge")
+    assert fits_a_phone(page)
+    fill_in(page, **{"Filter by name": "100%"})
+    expect(page.locator("#verifiers-list")).to_have_text("None by that name.")
+    for keys in (["Enter"], ["Escape"], ["Tab", "Enter"]):
+        assert admin.get("/library?contains=100%25").json()["files"]
+        press(page, f"Delete {name}")
+        expect(page.get_by_role("dialog")).to_contain_text(f"Delete the file {name}?")
+        assert keys != ["Escape"] or fits_a_phone(page)
+        for key in keys:
+            page.keyboard.press(key)
+        expect(page.get_by_role("dialog")).to_be_hidden()
+    expect(page.locator("#files-list")).to_have_text("None by that name.")
+    expect(page.locator("#files-heading")).to_be_focused()
+
+
+def test_a_store_is_browsed_corrected_and_deleted(page, server):
+    samples, states, _ = planted(groups=12)
+    samples[21] = sample(5, MARKUP, 0, question="Which?", references=["That", "This"], columns={"topic": MARKUP})
+    path = write_store(server.folder / "data/runs/a #1", samples, states)
+    visit(page, "Library")
+    follow(page, "runs/a #1")
+    expect(page.locator("#store-place")).to_have_text("Rows 0 to 19")
+    press(page, "Next")
+    expect(page.locator("#store-place")).to_have_text("Rows 20 to 39")
+    expect(page.locator("#store-rows li", has_text="row 24")).to_contain_text("cut off so it has no label")
+
+    fill_in(page, **{"Text or id": "onerror", "Show": "wrong"})
+    expect(page.locator("#store-rows li")).to_have_count(1)
+    press(page, "Right")
+    expect(page.get_by_role("button", name="Right", pressed=True)).to_be_focused()
+    assert StateStore(path).labels[21] == 1
+    expect(page.locator("#store-facts")).to_contain_text(f"{int(np.nansum(StateStore(path).labels))} right")
+    assert fits_a_phone(page)
+
+    press(page, "Delete")
+    page.get_by_role("dialog").get_by_role("button", name="Delete").press("Enter")
+    expect(page.locator("#library-view")).to_be_visible()
+    assert not path.exists()
+
+
+def test_a_new_verifier_is_listed_fills_in_its_recipe_and_answers(page, api, server):
+    reply = api.post("/predict", json={"inputs": "Hi", "parameters": {"max_new_tokens": 2}}).json()
+    recipe = Recipe(prompt_template="Q: {question}\nA:", chat=False, n=4, max_new_tokens=200, stop=list("aeiou<"))
+    guarantee = Guarantee(questions=99, share=0.2, samples=3, cuts=[Cut(threshold=1, answered=40, right=36, bound=0.8)])
+    folder = server.folder / "data/verifiers/fresh"
+    parts = {"recipe": recipe, "policy": Policy(n=4), "guarantee": guarantee, "trained_on": "generated answers"}
+    verifier = replace(write_verifier(server.folder / "unlisted", reply), **parts)
+    folder.mkdir()
+    (folder / WEIGHTS).write_bytes(verifier.to_bytes())
+
+    def asked():
+        with page.expect_response("**/predict") as response:
+            press(page, "Ask")
+        expect(page.locator("#ask-summary")).to_contain_text("64 values")
+        expect(page.locator("#ask-warning")).to_be_hidden()
+        return response.value
+
+    fill_in(page, Prompt="Why $&?", verifier="fresh", seed=1)
+    expect(field_called(page, "max_new_tokens")).to_have_value("200")
+    sent = asked().request.post_data_json
+    assert (sent["inputs"], sent["parameters"]["stop"]) == ("Q: Why $&?\nA:", recipe.stop)
+
+    fill_in(page, mode="answer")
+    for accuracy in ("", "0.8"):
+        fill_in(page, accuracy=accuracy)
+        response = asked()
+        own = {"mode": "answer", "verifier": "fresh", "seed": 1} | ({"accuracy": float(accuracy)} if accuracy else {})
+        assert response.request.post_data_json == {"inputs": "Why $&?", "parameters": own, "stream": False}
+        (answer,) = response.json()["answer"]
+        expect(page.locator("#answers .badge").first).to_have_text("abstained" if accuracy else "answered")
+        assert page.locator(".answer").text_content() == (
+            "No answer: none is sure enough for that accuracy." if accuracy else answer
+        )
+    assert fits_a_phone(page)
+
+
+def test_what_was_typed_outlasts_a_reload_and_a_refused_key(page):
+    typed = {
+        "Prompt": "Kept?",
+        "n": "2",
+        "verifier": "judge",
+        "prompt_template": "{context} {question}",
+        "context": "C",
+    }
+    fill_in(page, **typed)
+    page.reload()
+    expect(field_called(page, "context")).to_have_value("C")
+    with page.expect_navigation():
+        page.route("**/predict", lambda route: route.continue_(headers={"Authorization": "Bearer wrong"}))
+        press(page, "Ask")
+    unlock(page)
+    for name, value in typed.items():
+        expect(field_called(page, name)).to_have_value(value)
+    press(page, "Lock")
+    expect(page.get_by_label("Admin key")).to_be_visible()
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+@pytest.mark.parametrize("width", [1200, 320])
+def test_a_double_click_asks_once_and_the_answer_is_in_view(page, width):
+    page.set_viewport_size({"width": width, "height": 640})
+    sent = []
+    page.on("request", lambda request: request.method == "POST" and sent.append(request))
+    fill_in(page, Prompt="Hi", n=2, max_new_tokens=20, top_k=5)
+    page.get_by_role("button", name="Ask").dblclick(delay=60)
+    expect(page.locator("#ask-summary")).to_contain_text("64 values")
+    expect(page.locator("#answers li").first).to_be_in_viewport(ratio=0.9)
+    assert len(sent) == 1
