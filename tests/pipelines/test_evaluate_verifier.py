@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from lasttoken import StateStore, evaluate_verifier
+from lasttoken import StateStore, Verifier, evaluate_verifier
 from lasttoken.errors import InvalidInput
+from lasttoken.storage.state_writer import States, StoreWriter
+from lasttoken.storage.states import Origin
 from lasttoken.training.verifier import metrics
 from tests.support.random_verifier import write_verifier
-from tests.support.stores import ORIGIN, planted, write_store
+from tests.support.stores import ORIGIN, planted, sample, write_store
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -71,14 +73,30 @@ def test_a_store_with_no_labels_is_scored_and_the_default_output_is_replaced(wor
     assert json.loads(files["scores.jsonl"].splitlines()[0])["scores"] == {"good": pytest.approx(world[1]["good"][0])}
 
 
+def test_a_running_head_is_scored_on_a_stores_tokens(tmp_path):
+    tokens = [np.array([[5.0], [-1]]), np.array([[-5.0], [1]])]
+    with StoreWriter(tmp_path / "store", {}, every=1) as writer:
+        rows = [sample(row, "a", 1 - row, n_tokens=2) for row in range(2)]
+        writer.append(rows, States(Origin(**ORIGIN), {4: tokens}))
+        writer.commit(complete=True)
+    store = StateStore(tmp_path / "store")
+    for position in ("final", "mean"):
+        like = ORIGIN | {"position": position}
+        Verifier.from_linear([1], like=like, running=True).save(tmp_path / "verifiers" / position)
+    figures = evaluate(store, verifiers="final,mean")[0]["verifiers"]
+    assert (figures["final"]["auroc"], figures["mean"]["auroc"]) == (0, 1)
+
+
 def test_what_cannot_be_compared_is_refused_by_name(world, tmp_path):
     store = world[0]
     other = write_store(tmp_path / "other", store.samples, {2: store.layer(2), 4: store.hidden}, fingerprint="f2")
     thin = write_store(tmp_path / "thin", store.samples, {4: store.hidden})
+    Verifier.from_linear([1], like=store, regression=True).save(tmp_path / "verifiers/size")
     for path, settings, message in [
+        (store.path, {"verifiers": "size"}, "size is a probe for classes or numbers"),
         (other, {}, "good: .* different models"),
         (thin, {}, "good: .* has no layer 2"),
-        (store.path, {"verifiers": "absent"}, "there are: blind, good, twin"),
+        (store.path, {"verifiers": "absent"}, "there are: blind, good, size, twin"),
         (store.path, {"verifiers": "../good"}, "no verifier name"),
         (store.path, {"by": "topic"}, "no column 'topic', but Meta"),
         (store.path, {"output": tmp_path / "verifiers/good", "overwrite": True}, "whose own report"),

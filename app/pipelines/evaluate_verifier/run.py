@@ -1,6 +1,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def run(settings: EvaluateVerifierSettings, context: Context) -> Result:
         columns = {name: column_values(store.samples, name) for name in settings.by}
         for done, (name, verifier) in enumerate(verifiers.items()):
             context.progress(done, steps, "steps")
-            scores[name], unfamiliar[name] = _scores(name, verifier, store), verifier.unfamiliar(store)
+            scores[name], unfamiliar[name] = _scores(verifier, store), verifier.unfamiliar(store)
             context.warn(*_cautions(name, verifier, store, context.data_dir))
 
     comparison = Comparison(store.samples, scores, settings.seed)
@@ -52,11 +53,11 @@ def run(settings: EvaluateVerifierSettings, context: Context) -> Result:
     return Result(settings.output_paths(context.data_dir), brief)
 
 
-def _scores(name: str, verifier: Verifier, store: StateStore) -> Array:
-    store.verify(store.file(verifier.layer))
-    scores = np.asarray(verifier.score(store))
-    if scores.shape != (len(store),):
-        raise InvalidInput(f"{name} does not give one score for each row", "verifiers")
+def _scores(verifier: Verifier, store: StateStore) -> Array:
+    layers = {verifier.layer, *(verifier.running.layers if verifier.running else ())}.intersection(store.layers)
+    for layer, tokens in product(layers, {False, bool(verifier.running and store.manifest.every)}):
+        store.verify(store.file(layer, tokens=tokens))
+    scores = verifier.score(store)
     if len(bad := [row for row in np.flatnonzero(~np.isfinite(scores)) if not store.samples[row].hit_cap]):
         raise InvalidInput(f"{store.path} has non-finite states in {len(bad)} rows, first in row {bad[0]}")
     return scores

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_va
 from ...errors import Conflict, InvalidInput
 from ...schemas import FilledText, Integer, Seed
 from ...storage.states import StateStore, common_layers, is_store
+from ...verifiers.probes import Readout
 from ...verifiers.verifier import FOLDER, WEIGHTS, Verifier, Verifiers, check_name
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath
@@ -59,6 +60,9 @@ class EvaluateVerifierSettings(JobSettings):
         if is_store(folder) or (folder / WEIGHTS).exists():
             raise Conflict(f"{folder} is a store or a verifier, whose own report this would replace", "output")
         for name, verifier in self.load_verifiers(context.data_dir).items():
+            if isinstance(verifier.head, Readout):
+                cause = "is a probe for classes or numbers, and this job compares scores for right and wrong"
+                raise InvalidInput(f"{name} {cause}. Verifier.score gives its outputs for a store", "verifiers")
             try:
                 verifier.check_fits(store)
             except InvalidInput as error:
