@@ -25,7 +25,7 @@ def batch_of(spans, draw):
     free, chunks = iter(blocks), []
     for (start, count), slot in zip(spans, draw.sample(range(SLOTS), len(spans)), strict=True):
         own = [next(free) for _ in range(blocks_for(start + count))]
-        wanted = {"state_positions": (), "logit_positions": (), "sequence": SimpleNamespace(tokens=range)}
+        wanted = {"state_positions": (), "logit_positions": (), "tokens": range(count)}
         chunks.append(SimpleNamespace(start=start, end=start + count, blocks=own, slot=slot, **wanted))
     return PackedBatch.of(Step(chunks)), len(blocks)
 
