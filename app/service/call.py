@@ -114,16 +114,16 @@ class Call:
                     for scores in self._scores[event.row].values():
                         if scores.judge.verifier.running:
                             scores.hear(event.values)
+                case RowEnd() if self._referees:
+                    self._referees[event.row // self._plan.parameters.drawn].hear(event)
                 case RowEnd():
                     self._ends[event.row] = event
                 case Failure():
                     self._error = event.error
+        if self._referees and not self._error:
+            self._prune({event.row for event in events if not isinstance(event, Failure)})
         if self._error or len(self._ends) == len(self._tokens):
             self._engine_is_done()
-        elif self._referees:
-            self._prune(
-                {event.row // self._plan.parameters.drawn for event in events if not isinstance(event, Failure)}
-            )
         if self._on_progress:
             self._on_progress()
 
@@ -143,13 +143,15 @@ class Call:
         plan, drawn = self._plan, self._plan.parameters.drawn
         assert plan.pruning
         scores = {row: self._own_scores(row) for row in range(place * drawn, (place + 1) * drawn)}
-        return Referee(plan.pruning, scores, plan.extras.rivals[place] if plan.extras.rivals else NONE_FINISHED)
+        rival = plan.extras.rivals[place] if plan.extras.rivals else NONE_FINISHED
+        return Referee(plan.pruning, rival, scores, self._tokens, self._ends)
 
-    def _prune(self, places: set[int]) -> None:
+    def _prune(self, moved: set[int]) -> None:
         def final(row: int) -> float:
             return self._row(row).final_score or 0.0
 
-        if rows := [row for place in places for row in self._referees[place].behind(self._tokens, self._ends, final)]:
+        places = {row // self._plan.parameters.drawn for row in moved}
+        if rows := [row for place in places for row in self._referees[place].behind(final)]:
             self._engine.prune(self._plan.engine_request, rows)
 
     def _describer(self, index: int) -> TokenDescriber:

@@ -1,36 +1,70 @@
 """Follows the rows of one input as they are generated, and says which have fallen behind."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from ..engine.protocol import RowEnd
+from ..engine.protocol import NewToken, RowEnd
 from ..verifiers.pruning import Pruning
 from .scoring import RowScores
 
 
 class Referee:
-    """Rows are compared at equal lengths, once all have come that far, so the outcome does not depend on the batch."""
+    """Rows are compared at equal lengths, once all have come that far, so the verdicts do not depend on the engine.
 
-    def __init__(self, rule: Pruning, scores: Mapping[int, RowScores], rival: float) -> None:
+    A row can run ahead of its verdict: by a draft, past a row that was preempted, or while the word travels to vLLM.
+    So its end waits here, and counts as pruned if it came later than the verdict allowed.
+    """
+
+    def __init__(
+        self,
+        rule: Pruning,
+        rival: float,
+        scores: Mapping[int, RowScores],
+        tokens: Sequence[Sequence[NewToken]],
+        ends: dict[int, RowEnd],
+    ) -> None:
         self._rule = rule
-        self._scores = scores  # by row
-        self._open = list(scores)
         self._best = rival  # of the answers that ended well
+        self._scores, self._tokens = scores, tokens  # by row
+        self._ends = ends  # gains each end that has been judged
+        self._unjudged: dict[int, RowEnd] = {}
+        self._allowed: dict[int, int] = {}  # the tokens of each row that fell behind
         self._counted: set[int] = set()
         self._length = rule.stride
 
-    def behind(self, tokens: Sequence[Sized], ends: Mapping[int, RowEnd], final: Callable[[int], float]) -> list[int]:
+    def hear(self, end: RowEnd) -> None:
+        self._unjudged[end.row] = end
+
+    def behind(self, final: Callable[[int], float]) -> list[int]:
         """The rows to prune now. `final` gives the score of a row that has ended."""
         found: list[int] = []
-        while self._open:
+        while True:
+            self._judge_ends()
             length = self._length
-            over = {row for row in self._scores if row in ends and len(tokens[row]) <= length}
-            going = [row for row in self._open if row not in over]
-            if any(self._scores[row].heard < length or len(tokens[row]) <= length for row in going):
-                break
-            well = [row for row in over - self._counted if ends[row].reason in ("eos_token", "stop_sequence")]
-            self._best, self._counted = max([self._best, *map(final, well)]), over
+            left = [row for row in self._scores if row not in self._counted and self._may_count(row)]
+            over = [row for row in left if row in self._ends and len(self._tokens[row]) <= length]
+            going = [row for row in left if row not in over]
+            if not going or not all(map(self._has_come_past, going)):
+                return found
+            self._counted.update(over)
+            well = [row for row in over if self._ends[row].reason in ("eos_token", "stop_sequence")]
+            self._best = max([self._best, *map(final, well)])
             running = {row: self._scores[row].running()[length - 1] for row in going}
-            found += self._rule.behind(length, running, self._best) if running else []
-            self._open = [row for row in going if row not in found]
+            for row in self._rule.behind(length, running, self._best):
+                self._allowed[row] = length + 1  # a token's state comes with the next token
+                found.append(row)
             self._length += self._rule.stride
-        return found
+
+    def _may_count(self, row: int) -> bool:
+        """A row that fell behind still does if it ended with the last token that it was allowed."""
+        return row not in self._allowed or self._tokens[row][self._allowed[row] - 1].last
+
+    def _has_come_past(self, row: int) -> bool:
+        return len(self._tokens[row]) > self._length and self._scores[row].heard >= self._length
+
+    def _judge_ends(self) -> None:
+        for row, end in list(self._unjudged.items()):
+            in_time = len(self._tokens[row]) <= self._allowed.get(row, self._length + 1)
+            if in_time or row in self._allowed:
+                self._ends[row] = end if in_time else replace(end, reason="pruned")
+                del self._unjudged[row]

@@ -141,6 +141,15 @@ def test_pruning_ends_the_rows_that_the_replay_ends_and_frees_them(service, live
     assert "pruned" not in ask(service, FEW, **PRUNED | {"n": 1, "best_of": 4})["finish_reason"]
 
 
+def test_rows_that_outrun_their_verdict_are_judged_the_same(service, http, monkeypatch):
+    prompt = ask(service, FEW, **PRUNED)
+    monkeypatch.setattr(service._engine, "prune", lambda request, rows: None)
+    late = events(http.post("/predict", json={"inputs": FEW, "parameters": PRUNED, "stream": True}))[-1]
+    assert sum(late["n_tokens"]) > sum(prompt["n_tokens"])
+    for key in ("finish_reason", "hit_cap", "best"):
+        assert late[key] == prompt[key]
+
+
 @pytest.mark.parametrize("parameters", [SCORED, PRUNED])
 def test_each_event_of_a_stream_has_its_tokens_score(http, parameters):
     body = {"inputs": FEW, "parameters": parameters | {"return_token_ids": True}, "stream": True}

@@ -9,6 +9,7 @@ import pytest
 
 from lasttoken.engine.protocol import Failure, NewToken, Prompt, Readings, Request, RowEnd, Span, Wanted
 from lasttoken.engine.sampling import Sampling
+from lasttoken.verifiers.verifier import Verifier, Verifiers
 from tests.support.models import END, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
@@ -201,6 +202,26 @@ def test_a_pruned_row_ends_with_the_states_of_its_last_token(service, stock):
     assert {end.row: end.reason for *_, end in rows} == {0: "pruned", 1: "length", 2: "pruned"}
     for row in rows:
         assert_exact_span(stock, span, *row)
+
+
+def test_positions_token_scores_and_pruning_as_they_are_served(service, stock, tmp_path, monkeypatch):
+    drawn, inputs = SAMPLED | {"n": 4, "max_new_tokens": 40, "min_tokens": 20}, prompts(9, 5, 50)
+    means = ask(service, inputs, position="mean", **drawn)
+    probe = Verifier.from_linear(PROJECTION[1][:, 0], like=means, layer=2, running=True)
+    probe.save(tmp_path / "own")
+    monkeypatch.setattr(service, "_verifiers", Verifiers(tmp_path))
+    scored = {"verifier": "own", "token_scores": True, "prune": True, "prune_horizon": 4}
+    reply = ask(service, inputs, position="all", every=3, **scored, **drawn)
+    for row, (prompt, answer) in rows_of(means):
+        assert difference(means["hidden"][row], stock.states(prompt + answer)[-1][len(prompt) :].mean(0)) <= TOLERANCE
+    for row, (prompt, answer) in rows_of(reply):
+        states = stock.states(prompt + answer)
+        assert difference(reply["hidden"][row], states[-1][reply["positions"][row]]) <= TOLERANCE
+        assert reply["token_scores"][row] == pytest.approx(probe.score_tokens({2: states[2][len(prompt) :]}), abs=1e-4)
+    for first, best in zip((0, 4), reply["best"], strict=True):
+        reasons = reply["finish_reason"][first : first + 4]
+        assert [reason == "pruned" for reason in reasons] == [row != best for row in range(4)]
+    assert sum(reply["n_tokens"]) < sum(means["n_tokens"])
 
 
 def test_the_fingerprint_and_the_tokens_under_each_option_are_those_of_our_own_engine(service):
