@@ -64,7 +64,7 @@ def join(replies: list[Body]) -> Body:
         if isinstance(value, list):
             whole[key] = [entry for reply in replies for entry in reply[key]]
         elif isinstance(value, dict):
-            whole[key] = join([reply[key] for reply in replies])
+            whole[key] = {name: [entry for reply in replies for entry in reply[key][name]] for name in value}
         elif key in ("fingerprint", "dtype") and any(reply[key] != value for reply in replies):
             raise Conflict(f"The served model's {key} changed between two parts of one request")
     return whole
