@@ -19,12 +19,14 @@ def top_pick(scores: Array, labels: Array, n: int) -> float:
     return float(np.diff(none_above, prepend=0) @ (np.bincount(ranks, labels) / counts))
 
 
-def majority_pick(votes: Array, labels: Array, n: int, random: np.random.Generator) -> float:
+def majority_pick(
+    votes: Array, labels: Array, n: int, random: np.random.Generator, weights: Array | None = None
+) -> float:
     """Tied answers share the credit. With fewer than all the answers, this averages over random draws."""
     shares = []
     for _ in range(_VOTE_DRAWS if n < len(votes) else 1):
         drawn = random.permutation(len(votes))[:n]
-        support = np.bincount(votes[drawn])[votes[drawn]]
+        support = np.bincount(votes[drawn], None if weights is None else weights[drawn])[votes[drawn]]
         shares.append(labels[drawn][support == support.max()].mean(dtype=float))
     return float(np.mean(shares))
 
@@ -45,14 +47,23 @@ def best_of_n(test: Split, rankers: dict[str, Array], bootstrap: Bootstrap) -> d
             name: np.array([top_pick(scores[rows], test.labels[rows], min(n, len(rows))) for rows in groups])
             for name, scores in rankers.items()
         }
-        by_vote = [majority_pick(vote, test.labels[rows], n, random) for vote, rows in zip(votes, groups, strict=True)]
-        return {**by_score, "majority_vote": np.array(by_vote)}
+        by_vote = {
+            name: np.array(
+                [
+                    majority_pick(vote, test.labels[rows], n, random, weights[rows])
+                    for vote, rows in zip(votes, groups, strict=True)
+                ]
+            )
+            for name, weights in {"majority_vote": np.ones(len(names)), "weighted_vote": rankers["verifier"]}.items()
+        }
+        return by_score | by_vote
 
     curve = {n: picks(n) for n in sorted({min(2**power, most) for power in range(most.bit_length() + 1)})}
     measured = {name: bootstrap.measure(mean_of(values, groups)) for name, values in curve[most].items()}
     report: dict[str, Any] = {name: with_interval("accuracy", values) for name, values in measured.items()}
     for name in measured.keys() - {"verifier"}:
         report[name] |= with_interval("lead", measured["verifier"] - measured[name])
+    report["weighted_vote"] |= with_interval("lead_on_majority", measured["weighted_vote"] - measured["majority_vote"])
     return {
         "n": most,
         "groups": len(groups),

@@ -32,7 +32,7 @@ def findings(report: Report) -> list[str]:
     found = []
     comparisons = [(f"{name} on AUROC", figures) for name, figures in report["baselines"].items()]
     if best := report["best_of_n"]:
-        others = [name for name in best["picks"] if name not in ("verifier", "oracle")]
+        others = [name for name in best["picks"] if name not in ("verifier", "weighted_vote", "oracle")]
         comparisons += [(f"{name} on best-of-{best['n']} accuracy", best["picks"][name]) for name in others]
     if answering := report["answering"]:
         others = [name for name in answering["picks"] if name not in (OWN, "best_of_n")]

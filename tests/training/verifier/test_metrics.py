@@ -52,6 +52,8 @@ def test_majority_vote_shares_ties():
     random, labels = np.random.default_rng(0), np.array([1, 1, 0, 0, 0])
     assert majority_pick(np.array([0, 0, 1, 2, 3]), labels, 5, random) == 1
     assert majority_pick(np.array([0, 0, 1, 1, 2]), labels, 5, random) == 0.5
+    for weight, right in ((0.5, 1), (0.7, 0)):
+        assert majority_pick(np.array([0, 0, 1, 2, 3]), labels, 5, random, np.array([0.3, 0.3, weight, 0, 0])) == right
 
 
 def test_accuracy_at_coverage_keeps_the_highest_scores():
