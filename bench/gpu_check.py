@@ -58,7 +58,8 @@ def run_shape(folder: Path, config: Record, seconds: float, on_gpu: bool) -> Res
     plan = Plan(
         model=str(folder),
         workloads=("answers",),
-        quick=not on_gpu,
+        share=1 if on_gpu else 0.25,
+        one_at_a_time=True,
         random_weights=True,
         stock_dtype="bfloat16" if on_gpu else "float32",
         repeat_under=5 if on_gpu else 0,

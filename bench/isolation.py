@@ -2,7 +2,7 @@
 
 import multiprocessing
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -10,23 +10,27 @@ import psutil
 
 from .plan import CannotRun, Record, failure
 
-Part = Callable[[], Iterable[Record]]
+Records = Generator[Record, str | None, None]
+Part = Callable[[], Records]
 
 
-def run_isolated(part: Part, patience: float, deadline: float) -> Iterator[Record]:
-    """Gives up after `patience` seconds with no result, or at `deadline` on the monotonic clock."""
+def run_isolated(part: Part, patience: float, deadline: float) -> Records:
+    """The part rests until its next record is asked for, and receives what is sent to this generator.
+
+    Gives up after `patience` seconds with no result, or at `deadline` on the monotonic clock.
+    """
     context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send_records, args=(part, sender))
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_send_records, args=(part, theirs))
     process.start()
-    sender.close()
+    theirs.close()
     try:
-        while (left := deadline - time.monotonic()) > 0 and receiver.poll(min(patience, left)):
-            if (record := receiver.recv()) is None:
+        while (left := deadline - time.monotonic()) > 0 and ours.poll(min(patience, left)):
+            if (record := ours.recv()) is None:
                 return
-            yield record
+            ours.send((yield record))
         yield failure(CannotRun(f"no result for {patience:g} s" if left > patience else "the time limit was reached"))
-    except EOFError:
+    except (EOFError, ConnectionError):
         process.join()
         yield failure(CannotRun(f"its process died with exit code {process.exitcode}"))
     finally:
@@ -36,13 +40,18 @@ def run_isolated(part: Part, patience: float, deadline: float) -> Iterator[Recor
                     descendant.kill()
         process.kill()
         process.join()
-        receiver.close()
+        ours.close()
 
 
-def _send_records(part: Part, sender: Connection) -> None:
+def _send_records(part: Part, connection: Connection) -> None:
     try:
-        for record in part():
-            sender.send(record)
+        records, message = part(), None
+        while True:
+            connection.send(records.send(message))
+            message = connection.recv()
+    except StopIteration:
+        pass
     except Exception as error:
-        sender.send(failure(error))
-    sender.send(None)
+        connection.send(failure(error))
+        connection.recv()
+    connection.send(None)

@@ -9,6 +9,17 @@ import psutil
 
 _NOTABLE_FLAGS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "bf16")
 
+AVX2_ONLY = {  # each library's own switch; llama.cpp has none, and is built for AVX2 instead
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OV_CPU_MAX_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
+    "CT2_FORCE_CPU_ISA": "AVX2",
+}
+
 
 def cores() -> int:
     """Physical cores that this process may use: the thread count of every contender."""
@@ -23,6 +34,8 @@ def _cpu_field(name: str) -> str:
 
 def cpu_flags() -> list[str]:
     present = _cpu_field("flags|Features").split()
+    if AVX2_ONLY.items() <= os.environ.items():
+        return ["held to avx2"]
     return [flag for flag in _NOTABLE_FLAGS if flag in present]
 
 

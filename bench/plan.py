@@ -21,13 +21,19 @@ class Plan:
     model: str = DEFAULT_MODEL
     data: Path | None = None
     workloads: tuple[str, ...] = NAMES
-    quick: bool = False
+    share: float = 1  # of each workload's rows, and of the length of the long work
+    max_new_tokens: int | None = None
+    avx2: bool = False
     random_weights: bool = False
     stock_dtype: str | None = None  # of the transformers contenders; a trial settles it when None
     llama_server: Path | None = None
     llama_gguf: Path | None = None
+    llama_q8_gguf: Path | None = None
     openvino_model: Path | None = None
     vllm_venv: Path | None = None
+    released: Path | None = None  # another checkout of lasttoken
+    rounds: int = 3
+    one_at_a_time: bool = False
     repeat_under: float = 60
     checked_rows: int = 4
     overrides: dict[str, Any] = field(default_factory=dict)  # replace the contenders' settings of the same name

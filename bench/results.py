@@ -7,9 +7,9 @@ from typing import Any
 
 from lasttoken.errors import InvalidInput
 
-from .plan import Record
+from .plan import Plan, Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -23,6 +23,11 @@ class Results:
         wanted = fields | {"kind": kind}
         return [record for record in self.records if wanted.items() <= record.items()]
 
+    def add(self, record: Record) -> None:
+        """A contender's result on a workload replaces the one of its earlier rounds."""
+        earlier = self.of("speed", part=record["part"], workload=record.get("workload"))
+        self.records[:] = [old for old in self.records if old not in earlier or record["kind"] != "speed"] + [record]
+
     def save(self, path: Path) -> None:
         saved = {"format_version": FORMAT_VERSION} | asdict(self)
         for record in saved["records"]:
@@ -34,7 +39,7 @@ class Results:
 
     def update(self, later: "Results") -> None:
         """A later run's results replace those of the same part and workload."""
-        for name in ("model", "data", "quick", "random_weights"):
+        for name in ("model", "data", "share", "max_new_tokens", "avx2", "random_weights"):
             if self.plan[name] != later.plan[name]:
                 raise InvalidInput(f"The runs differ in {name}: {self.plan[name]} and {later.plan[name]}")
         if self.machine != later.machine:
@@ -48,8 +53,11 @@ def load_results(path: Path) -> Results:
     try:
         saved = json.loads(path.read_bytes())
         version = saved.pop("format_version")
-        if version == FORMAT_VERSION:
+        if version == 1:
+            share = 0.25 if saved["plan"].pop("quick") else 1
+            saved["plan"] = asdict(Plan(share=share, one_at_a_time=True)) | saved["plan"]
+        if version in (1, FORMAT_VERSION):
             return Results(**saved)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InvalidInput(f"{path} is not a results file: {error!r}") from None
-    raise InvalidInput(f"{path} has format version {version}, and this benchmark reads version {FORMAT_VERSION}")
+    raise InvalidInput(f"{path} has format version {version}, and this benchmark reads up to {FORMAT_VERSION}")

@@ -72,11 +72,11 @@ def run_server(command: Sequence[str], env: Mapping[str, str] | None = None) -> 
 
 
 @contextmanager
-def lasttoken_server(*flags: str) -> Iterator[Server]:
-    """`lasttoken serve` at its defaults but for `flags`, with a data directory of its own."""
+def lasttoken_server(*flags: str, **variables: str) -> Iterator[Server]:
+    """`lasttoken serve` at its defaults but for `flags` and environment `variables`, with data of its own."""
     admin_key = secrets.token_hex()
     env = {name: value for name, value in os.environ.items() if not name.startswith("LASTTOKEN_")}
     with tempfile.TemporaryDirectory() as data_dir:
-        env |= {"LASTTOKEN_ADMIN_KEY": admin_key, "LASTTOKEN_DATA_DIR": data_dir}
+        env |= {"LASTTOKEN_ADMIN_KEY": admin_key, "LASTTOKEN_DATA_DIR": data_dir} | variables
         with run_server([sys.executable, "-m", "lasttoken", "serve", *flags], env) as server:
             yield replace(server, admin_key=admin_key)

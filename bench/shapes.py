@@ -5,13 +5,27 @@ It borrows the default model's tokenizer, so that every contender can load it an
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from .plan import DEFAULT_MODEL
 
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-1.7b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    },
     "qwen3.5-0.8b": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,

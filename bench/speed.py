@@ -1,43 +1,42 @@
-"""Times one contender on the workloads."""
+"""Times one contender, a run at a time."""
 
 import statistics
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 
 from .contenders import start_contender
 from .contenders.base import Contender, Output
+from .isolation import Records
 from .plan import CannotRun, Inputs, Record, failure
 from .workloads import Workload
 
-_REPEATS = 3
 _OPENING_TOKENS = 8
 
 
-def time_contender(name: str, inputs: Inputs) -> Iterator[Record]:
-    if name == "lasttoken-float32" and any(
-        record["part"] == "lasttoken" and record.get("precision") == "float32" for record in inputs.records
-    ):
-        raise CannotRun("float32 is the default here")
+def time_contender(name: str, inputs: Inputs) -> Records:
+    """Starts the contender. Then each workload name sent to it is timed once, and answered with its runs so far."""
     with ExitStack() as cleanup:
         contender = start_contender(name, inputs.plan, cleanup)
-        for workload in inputs.plan.workloads:
+        record: Record = {"kind": "ready"}
+        while asked := (yield record):
+            earlier = record.get("runs", []) if record.get("workload") == asked else []
             try:
-                yield _time_workload(contender, inputs.workloads[workload])
+                record = _time_once(contender, inputs.workloads[asked], earlier)
             except Exception as error:
-                yield failure(error) | {"workload": workload}
+                record = failure(error) | {"workload": asked}
 
 
-def _time_workload(contender: Contender, workload: Workload) -> Record:
-    contender.prepare(workload)
-    contender.run(workload.warm_up or workload)
-    runs: list[Record] = []
-    while not runs or (len(runs) < _REPEATS and runs[0]["seconds"] < contender.plan.repeat_under):
-        contender.clear_prefix_cache(workload)
-        started = time.perf_counter()
-        output = contender.run(workload)
-        runs.append({"seconds": time.perf_counter() - started, "tokens": workload.counted_tokens(output.answers)})
-        _check_work(workload, output)
+def _time_once(contender: Contender, workload: Workload, earlier: list[Record]) -> Record:
+    if workload.staggered and not contender.streams:
+        raise CannotRun("is not timed as a streaming server")
+    if not earlier:
+        contender.prepare(workload)
+        contender.run(workload.warm_up or workload)
+    contender.clear_prefix_cache(workload)
+    started = time.perf_counter()
+    output = contender.run(workload)
+    runs = [*earlier, {"seconds": time.perf_counter() - started, "tokens": workload.counted_tokens(output.answers)}]
+    _check_work(workload, output)
     greedy = not (workload.embeds or workload.temperature)
     return {
         "kind": "speed",
@@ -49,6 +48,7 @@ def _time_workload(contender: Contender, workload: Workload) -> Record:
         "settings": contender.settings,
         "startup_seconds": contender.startup_seconds,
         "peak_rss": contender.peak_rss(),
+        "rows_per_step": contender.rows_per_step(),
         "lengths": [len(answer) for answer in output.answers],
         "openings": [answer[:_OPENING_TOKENS] for answer in output.answers] if greedy else [],
         "samples": _samples(workload, output, contender.plan.checked_rows),
@@ -57,9 +57,9 @@ def _time_workload(contender: Contender, workload: Workload) -> Record:
 
 def _check_work(workload: Workload, output: Output) -> None:
     rows, cap = len(workload.row_prompts), max(1, workload.max_new_tokens)
-    if len(output.answers) != rows or max(map(len, output.answers)) > cap:
-        lengths = [len(answer) for answer in output.answers]
-        raise RuntimeError(f"Expected {rows} answers of at most {cap} tokens, and got the lengths {lengths}")
+    lengths, least = [len(answer) for answer in output.answers], cap if workload.ignore_eos else 0
+    if len(lengths) != rows or not least <= min(lengths) <= max(lengths) <= cap:
+        raise RuntimeError(f"Expected {rows} answers of {least} to {cap} tokens, and got the lengths {lengths}")
 
 
 def _samples(workload: Workload, output: Output, count: int) -> list[Record]:

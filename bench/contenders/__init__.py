@@ -9,6 +9,9 @@ from .base import Contender
 OURS = {
     "lasttoken": "served:Served",
     "lasttoken-float32": "served:ServedFloat32",
+    "lasttoken-no-speculation": "served:ServedWithoutSpeculation",
+    "lasttoken-int8": "served:ServedInt8",
+    "released": "served:Released",
     "lasttoken-vllm": "vllm:ServedOnVllm",
     "engine": "engine:InProcessEngine",
 }
@@ -20,7 +23,8 @@ PEERS = {
     "vllm": "vllm:Vllm",
     "generate-batch": "generate_batch:GenerateBatch",
 }
-CONTENDERS = OURS | SCRIPTS | PEERS
+INT8_PEERS = {"llama.cpp-q8": "llama_cpp:LlamaCppQ8"}
+CONTENDERS = OURS | SCRIPTS | PEERS | INT8_PEERS
 
 
 def start_contender(name: str, plan: Plan, cleanup: ExitStack) -> Contender:

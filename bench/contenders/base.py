@@ -21,10 +21,11 @@ class Output:
 
 
 class Contender(ABC):
-    """Lives in a process of its own. Whatever it enters on `cleanup` is closed when its turn ends."""
+    """Lives in a process of its own. Whatever it enters on `cleanup` is closed when the last round ends."""
 
     defaults: ClassVar[dict[str, Any]] = {}
     by_workload: ClassVar[dict[str, dict[str, Any]]] = {}
+    streams: ClassVar[bool] = False  # whether `run` takes a staggered workload
     precision: str
     version: str
     startup_seconds: float
@@ -47,6 +48,10 @@ class Contender(ABC):
 
     def peak_rss(self) -> int:
         return own_peak_rss(os.getpid())
+
+    def rows_per_step(self) -> float | None:
+        """The mean batch of the last timing, from a contender that tells it."""
+        return None
 
 
 def process_age() -> float:

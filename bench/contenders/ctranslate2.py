@@ -59,6 +59,7 @@ class CTranslate2(Contender):
             static_prompt=prompts[0][:shared],
             max_batch_size=max(1, self.settings["batch_size"] // workload.n),
             max_length=max(1, workload.max_new_tokens),
+            min_length=workload.max_new_tokens if workload.ignore_eos else 0,
             num_hypotheses=workload.n,
             sampling_topk=0 if workload.temperature else 1,
             sampling_temperature=workload.temperature or 1,

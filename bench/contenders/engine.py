@@ -8,8 +8,8 @@ from lasttoken import __version__
 from lasttoken.engine.local.build import EngineOptions, build_engine
 from lasttoken.engine.protocol import Event, Failure, NewToken, Prompt, Request, RowEnd, Wanted
 from lasttoken.engine.sampling import Sampling
-from lasttoken.model.hardware import fastest_cpu_dtype
 
+from ..machine import has_bfloat16
 from ..models import DEVICE, end_token_ids, load_model
 from ..plan import Plan
 from ..workloads import Workload
@@ -19,7 +19,7 @@ from .base import Contender, Output, process_age
 class InProcessEngine(Contender):
     def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
         super().__init__(plan, cleanup)
-        self.precision = "bfloat16" if DEVICE == "cuda" else str(fastest_cpu_dtype()).removeprefix("torch.")
+        self.precision = "bfloat16" if DEVICE == "cuda" or has_bfloat16() else "float32"
         options = {name: value for name, value in plan.overrides.items() if hasattr(EngineOptions, name)}
         self._engine = build_engine(self._load, EngineOptions(**options))
         facts = self.facts = self._engine.facts
@@ -37,7 +37,8 @@ class InProcessEngine(Contender):
         self._engine.clear_prefix_cache()
 
     def run(self, workload: Workload, with_states: bool = True) -> Output:
-        sampling = Sampling(workload.max_new_tokens, self._end_tokens, temperature=workload.temperature)
+        ends = frozenset() if workload.ignore_eos else self._end_tokens
+        sampling = Sampling(max_new_tokens=workload.max_new_tokens, end_tokens=ends, temperature=workload.temperature)
         wanted = Wanted(layers=(self._depth,), final=True) if with_states else Wanted()
         prompts = tuple(Prompt(tuple(ids), sampling, wanted, seed) for seed, ids in enumerate(workload.prompts))
         heard: SimpleQueue[Sequence[Event]] = SimpleQueue()

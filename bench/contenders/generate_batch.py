@@ -19,7 +19,7 @@ class GenerateBatch(TransformersContender):
         generation = GenerationConfig(
             max_new_tokens=max(1, workload.max_new_tokens),
             num_return_sequences=workload.n,
-            eos_token_id=end_token_ids(self.model),
+            eos_token_id=-1 if workload.ignore_eos else end_token_ids(self.model),
             **sampling_options(workload),
         )
         blocks = _CACHE_TOKENS // self.settings["page_size"]

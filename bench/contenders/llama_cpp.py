@@ -3,12 +3,15 @@
 import subprocess
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
-from ..machine import cores
+from ..machine import cores, has_bfloat16
 from ..memory import peak_rss
 from ..plan import CannotRun, Plan
 from ..servers import run_server
+from ..streams import Stream, read_stream, staggered
 from ..workloads import Workload
 from .base import Contender, Output
 
@@ -24,11 +27,14 @@ class LlamaCpp(Contender):
         "prime": False,
     }
     by_workload: ClassVar = {
-        "few-shot": {"slots": 32, "prime": True, "flash_attn": "off", "kv_type": "bf16"},
+        "few-shot": {"slots": 32, "prime": True, "flash_attn": "off", "kv_type": "bf16" if has_bfloat16() else "f16"},
         "embed": {"slots": 1},
         "single": {"slots": 1, "spec_type": "ngram-simple"},
+        "reasoning": {"slots": 8},
+        "callers": {"slots": 32},
         "load": {"slots": 32},
     }
+    streams = True
 
     def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
         super().__init__(plan, cleanup)
@@ -37,12 +43,12 @@ class LlamaCpp(Contender):
         printed = subprocess.run([plan.llama_server, "--version"], capture_output=True, text=True, check=True)
         self.version = f"llama.cpp {(printed.stdout + printed.stderr).partition('version: ')[2].splitlines()[0]}"
         self._running = cleanup.enter_context(ExitStack())
-        self._peak_rss = 0
 
     def prepare(self, workload: Workload) -> None:
         super().prepare(workload)
         self._running.close()
         settings = self.settings
+        settings["slots"] = max(workload.n, min(settings["slots"], len(workload.row_prompts)))
         slot_tokens = max(map(len, workload.prompts)) + workload.max_new_tokens + 32
         options = {
             "--model": self.plan.llama_gguf,
@@ -69,16 +75,22 @@ class LlamaCpp(Contender):
             self.server.post(f"/slots/{slot}?action=erase", {})
 
     def run(self, workload: Workload) -> Output:
+        if workload.staggered:
+            streams = staggered(partial(self.stream, workload), workload.prompts, len(workload.prompts))
+            return Output([stream.tokens for stream in streams])
         if self.settings["prime"] and workload.shared_prefix:
             self._copy_to_slots(workload.shared_prefix, min(self.settings["slots"], len(workload.prompts)))
-        body = self.sampling(workload) | {"prompt": workload.prompts, "n_cmpl": workload.n}
+        body = self._sampling(workload) | {"prompt": workload.prompts, "n_cmpl": workload.n}
         results = self.server.post("/completion", body | {"return_tokens": True})
-        self._peak_rss = max(self._peak_rss, peak_rss(self.server.pid))
         return Output([result["tokens"] for result in (results if isinstance(results, list) else [results])])
 
-    def sampling(self, workload: Workload) -> dict[str, Any]:
+    def stream(self, workload: Workload, prompt: list[int]) -> Stream:
+        return read_stream(self.server, "/completion", self._sampling(workload) | {"prompt": prompt})
+
+    def _sampling(self, workload: Workload) -> dict[str, Any]:
         chain = {"samplers": ["temperature"]} if workload.temperature else {"samplers": ["top_k"], "top_k": 1}
-        return chain | {"n_predict": max(1, workload.max_new_tokens), "temperature": workload.temperature}
+        length = {"n_predict": max(1, workload.max_new_tokens), "ignore_eos": workload.ignore_eos}
+        return chain | length | {"temperature": workload.temperature}
 
     def _copy_to_slots(self, prefix: list[int], slots: int) -> None:
         """A slot reuses only its own cache, so each would compute the prefix again."""
@@ -88,4 +100,11 @@ class LlamaCpp(Contender):
             self.server.post(f"/slots/{slot}?action=restore", {"filename": "prefix"})
 
     def peak_rss(self) -> int:
-        return self._peak_rss
+        return peak_rss(self.server.pid)
+
+
+class LlamaCppQ8(LlamaCpp):
+    def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
+        if not plan.llama_q8_gguf:
+            raise CannotRun("needs --llama-server and --llama-q8-gguf")
+        super().__init__(replace(plan, llama_gguf=plan.llama_q8_gguf), cleanup)

@@ -22,6 +22,7 @@ class OpenVino(Contender):
         "arithmetic": "bf16" if has_bfloat16() else "f32",
         "kv_type": "bf16" if has_bfloat16() else "f16",  # its default is 8 bits
         "max_num_batched_tokens": 256,
+        "cache_gb": 1,
         "prefix_caching": False,
         "lookup_tokens": 0,
     }
@@ -49,7 +50,7 @@ class OpenVino(Contender):
 
     def _load(self) -> None:
         scheduler = openvino_genai.SchedulerConfig()
-        scheduler.cache_size = 1  # GB
+        scheduler.cache_size = self.settings["cache_gb"]
         scheduler.enable_prefix_caching = self.settings["prefix_caching"]
         scheduler.max_num_batched_tokens = self.settings["max_num_batched_tokens"]
         properties = {
@@ -73,6 +74,7 @@ class OpenVino(Contender):
         if self.settings["prefix_caching"] and workload.shared_prefix:  # prompts of one call do not share
             self._generate([workload.shared_prefix], max_new_tokens=1)
         options: dict[str, Any] = {"max_new_tokens": max(1, workload.max_new_tokens)}
+        options["ignore_eos"] = workload.ignore_eos
         if workload.temperature:
             options |= {"do_sample": True, "temperature": workload.temperature, "num_return_sequences": workload.n}
         return Output(self._generate(workload.prompts, **options))
@@ -81,7 +83,9 @@ class OpenVino(Contender):
         if self.settings["lookup_tokens"]:
             options |= {"num_assistant_tokens": self.settings["lookup_tokens"], "max_ngram_size": 3}
         end = self._pipeline.get_tokenizer().get_eos_token_id()
-        config = openvino_genai.GenerationConfig(stop_token_ids={end}, **options)
+        config = openvino_genai.GenerationConfig(
+            stop_token_ids=set() if options.get("ignore_eos") else {end}, **options
+        )
         tensors = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in prompts]
         results = self._pipeline.generate(tensors, [config] * len(prompts))
         return [answer for result in results for answer in result.m_generation_ids]

@@ -50,7 +50,9 @@ class Baseline(TransformersContender):
 
     def answers(self, prompts: Rows, workload: Workload) -> list[list[int]]:
         ids, mask = _pad(prompts, "left")
-        options = sampling_options(workload)
+        options = sampling_options(workload) | (
+            {"min_new_tokens": workload.max_new_tokens} if workload.ignore_eos else {}
+        )
         padded = self.model.generate(
             ids, attention_mask=mask, max_new_tokens=workload.max_new_tokens, pad_token_id=0, **options
         )

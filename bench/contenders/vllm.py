@@ -55,6 +55,7 @@ class Vllm(Contender):
     def run(self, workload: Workload) -> Output:
         body = {"prompt": workload.prompts, "n": workload.n, "temperature": workload.temperature, "seed": 0}
         body |= {"max_tokens": max(1, workload.max_new_tokens), "return_token_ids": True, "cache_salt": self._salt}
+        body |= {"ignore_eos": workload.ignore_eos}
         return Output([choice["token_ids"] for choice in self._server.post("/v1/completions", body)["choices"]])
 
     def peak_rss(self) -> int:
@@ -62,9 +63,9 @@ class Vllm(Contender):
 
 
 class ServedOnVllm(Served):
-    def _start(self) -> Server:
+    def _start(self, **variables: str) -> Server:
         self._vllm = _start("lasttoken-vllm", self.plan, self.cleanup)
-        server = self.cleanup.enter_context(lasttoken_server("--vllm-url", self._vllm.url))
+        server = self.cleanup.enter_context(lasttoken_server("--vllm-url", self._vllm.url, **variables))
         return replace(server, startup_seconds=server.startup_seconds + self._vllm.startup_seconds)
 
     def peak_rss(self) -> int:

@@ -1,5 +1,6 @@
 """A results file as Markdown."""
 
+from fractions import Fraction
 from pathlib import Path
 
 from ..results import Results
@@ -8,6 +9,7 @@ from . import comparison, details
 _SECTIONS = {
     "Throughput": comparison.throughput,
     "Ratios": comparison.ratios,
+    "Batches": comparison.batches,
     "States": details.accuracy,
     "Memory": details.memory,
     "Served load": details.load,
@@ -30,7 +32,13 @@ def _conditions(results: Results) -> str:
     plan = results.plan
     model = "A model with random weights" if plan["random_weights"] else f"`{plan['model']}`"
     prompts = f"Prompts from `{Path(plan['data']).name}`" if plan["data"] else "Made-up prompts"
-    sentences = [f"{model} on {results.machine}.", f"{prompts}{', a quarter of the rows' if plan['quick'] else ''}."]
+    sentences = [f"{model} on {results.machine}.", f"{prompts}."]
+    if plan["share"] < 1:
+        sentences.append(f"{Fraction(plan['share']).limit_denominator()} of the rows, and of the long work's length.")
+    if plan["max_new_tokens"]:
+        sentences.append(f"Answers cut at {plan['max_new_tokens']} tokens.")
+    if plan["one_at_a_time"]:
+        sentences.append("The contenders ran one after another, not in turns.")
     if plan["overrides"]:
         sentences.append(f"Overridden settings: `{plan['overrides']}`.")
     if results.replaced:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from lasttoken.errors import InvalidInput
 
-from ..contenders import OURS, PEERS
+from ..contenders import OURS, SCRIPTS
 from ..results import Results
 from .markdown import label, rate, speeds, timed_workloads
 
@@ -19,7 +19,7 @@ def draw_chart(results: Results, path: Path) -> None:
     if not found:
         raise InvalidInput("The results hold no timed workload to draw")
     labels = [f"{label(name)} ({next(iter(records.values()))['precision']})" for name, records in found.items()]
-    colors = [_OURS if name in OURS else _PEER if name in PEERS else _SCRIPT for name in found]
+    colors = [_OURS if name in OURS else _SCRIPT if name in SCRIPTS else _PEER for name in found]
     figure = Figure(figsize=(3.5 + 1.8 * len(workloads), 1.4 + 0.3 * len(found)), layout="constrained")
     for axes, workload in zip(
         figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True

@@ -1,16 +1,22 @@
-"""The five workloads: rates, ratios and targets."""
+"""The workloads: rates, and ratios with their intervals."""
 
 from collections.abc import Iterable, Iterator
 
 from ..contenders import PEERS
 from ..plan import Record
 from ..results import Results
-from ..workloads import NAMES
-from .markdown import Speeds, gigabytes, label, rate, speeds, table, timed_workloads, verdict
+from .markdown import Speeds, gigabytes, label, rate, speeds, table, timed_workloads
 
-_OVER_BASELINE = dict(zip(NAMES, (5.5, 7, 15, 5, 2.5), strict=True))
-_OVER_FASTEST_PEER = dict(zip(NAMES, (1.1, 1.1, 1.1, 1.0, 0.8), strict=True))
-_OVER_VLLM = dict.fromkeys(NAMES, 0.9)
+_RATIOS = {  # a row's name: ours, and the rivals whose fastest it is set against
+    "over the baseline": ("lasttoken", ["baseline"]),
+    "over careful transformers": ("lasttoken", ["careful"]),
+    "over the fastest peer": ("lasttoken", list(PEERS)),
+    "over the other checkout": ("lasttoken", ["released"]),
+    "over itself with speculation off": ("lasttoken", ["lasttoken-no-speculation"]),
+    "in int8, over its default": ("lasttoken-int8", ["lasttoken"]),
+    "in int8, over llama.cpp's Q8_0": ("lasttoken-int8", ["llama.cpp-q8"]),
+    "on vLLM, over vLLM alone": ("lasttoken-vllm", ["vllm"]),
+}
 
 
 def throughput(results: Results) -> Iterator[str]:
@@ -26,9 +32,9 @@ def throughput(results: Results) -> Iterator[str]:
         rows.append(["torch's matrix products alone", "", *(limits.get(name, "-") for name in workloads), "", ""])
     yield table(["Tokens per second", "Precision", *workloads, "Peak RSS", "Start-up"], rows)
     yield (
-        "Tokens generated, or read for embed. Each is a median of three runs, or one run (†) where that took "
-        f"{results.plan['repeat_under']:g} s or more. The peers return no state: they are timed on generation alone, "
-        "and for embed on reading each text and generating one token."
+        f"Tokens generated, or read for embed. Each is the median of up to {results.plan['rounds']} rounds; † marks a "
+        "single one. The peers return no state: they are timed on generation alone, and for embed on reading each text "
+        "and generating one token."
     )
 
 
@@ -38,25 +44,40 @@ def _rate_cell(record: Record | None) -> str:
 
 def ratios(results: Results) -> Iterator[str]:
     found, workloads = speeds(results), timed_workloads(results)
-    ours = found.get("lasttoken") or found.get("engine") or {}
-    on_vllm = found.get("lasttoken-vllm", {})
-
-    def cell(workload: str, rivals: Iterable[str], targets: dict[str, float], ours: dict[str, Record] = ours) -> str:
-        rival = _fastest(found, rivals, workload)
-        if not rival or workload not in ours:
-            return "-"
-        ratio = ours[workload]["tokens_per_second"] / rival["tokens_per_second"]
-        name = f" {label(rival['part'])}" if rival["part"] in PEERS else ""
-        target = targets.get(workload)
-        return f"{ratio:.2f}{name}" + (f" (target {target:g}: {verdict(ratio >= target)})" if target else "")
-
+    found.setdefault("lasttoken", found.get("engine", {}))
     rows = [
-        ["the baseline", *(cell(name, ["baseline"], _OVER_BASELINE) for name in workloads)],
-        ["careful transformers", *(cell(name, ["careful"], {}) for name in workloads)],
-        ["the fastest peer", *(cell(name, PEERS, _OVER_FASTEST_PEER) for name in workloads)],
-        ["vLLM, when it runs on vLLM", *(cell(name, ["vllm"], _OVER_VLLM, on_vllm) for name in workloads)],
+        [
+            name,
+            *(
+                _ratio(found.get(ours, {}).get(each), _fastest(found, rivals, each), len(rivals) > 1)
+                for each in workloads
+            ),
+        ]
+        for name, (ours, rivals) in _RATIOS.items()
     ]
-    yield table(["lasttoken's rate over", *workloads], (row for row in rows if set(row[1:]) - {"-"}))
+    if rows := [row for row in rows if set(row[1:]) - {"-"}]:
+        yield table(["lasttoken's rate", *workloads], rows)
+        yield "In brackets: the lowest and highest ratio within a round, and the number of rounds."
+
+
+def _ratio(ours: Record | None, rival: Record | None, named: bool) -> str:
+    if not (ours and rival):
+        return "-"
+    rates = [[run["tokens"] / run["seconds"] for run in record["runs"]] for record in (ours, rival)]
+    by_round = [own / other for own, other in zip(*rates, strict=False)]
+    interval = f" ({min(by_round):.2f} to {max(by_round):.2f}, {len(by_round)})" if len(by_round) > 1 else "†"
+    name = f" {label(rival['part'])}" if named else ""
+    return f"{ours['tokens_per_second'] / rival['tokens_per_second']:.2f}{interval}{name}"
+
+
+def batches(results: Results) -> Iterator[str]:
+    workloads, rows = timed_workloads(results), []
+    for name, records in speeds(results).items():
+        means = [records.get(workload, {}).get("rows_per_step") for workload in workloads]
+        if any(means):
+            precision = next(iter(records.values()))["precision"]
+            rows.append([label(name), precision, *(f"{mean:.1f}" if mean else "-" for mean in means)])
+    yield table(["Rows per step", "Precision", *workloads], rows)
 
 
 def _fastest(found: Speeds, names: Iterable[str], workload: str) -> Record | None:

@@ -5,30 +5,22 @@ from collections.abc import Iterator
 
 from ..plan import Record
 from ..results import Results
-from .markdown import gigabytes, label, milliseconds, rate, table, verdict
-
-_FLOAT32_ERROR = 1e-3
-_OVER_STOCK_BFLOAT16_ERROR = 1.5
-_STATE_SHARE = 0.02
-_PEAK_RSS = 3e9
+from .markdown import gigabytes, label, milliseconds, rate, table
 
 
 def accuracy(results: Results) -> Iterator[str]:
     rows = []
     for record in results.of("accuracy"):
         stock = record.get("stock_bfloat16_error")
-        allowed = _FLOAT32_ERROR if stock is None else _OVER_STOCK_BFLOAT16_ERROR * stock
         errors = [f"{record['error']:.2g}", "-" if stock is None else f"{stock:.2g}"]
-        target = f"{allowed:.2g}: {verdict(record['error'] <= allowed)}"
-        rows.append([label(record["contender"]), record["precision"], record["rows"], *errors, target])
+        rows.append([label(record["contender"]), record["precision"], record["rows"], *errors])
     header = ["Contender", "Precision", "Rows checked", "Largest difference from stock float32"]
-    yield table([*header, "Stock bfloat16's own", "Target"], rows)
+    yield table([*header, "Stock bfloat16's own"], rows)
     for record in results.of("state-cost"):
         share = record["added_seconds"] / record["generation_seconds"]
         yield (
             f"The state adds {milliseconds(record['added_seconds'])} ms to a {record['tokens']}-token generation of "
-            f"{milliseconds(record['generation_seconds'])} ms, as a median of {record['pairs']} pairs: {share:.1%} "
-            f"(target under {_STATE_SHARE:.0%}: {verdict(share < _STATE_SHARE)})."
+            f"{milliseconds(record['generation_seconds'])} ms, as a median of {record['pairs']} pairs: {share:.1%}."
         )
 
 
@@ -67,10 +59,9 @@ def long_work(results: Results) -> Iterator[str]:
         ]
         contexts = [f"{window['context']:,}" for window in windows]
         yield table(["ms per token, by context", *contexts, "Growth per 1,000 tokens"], rows)
-        met = _growth(windows, "seconds") <= _growth(windows, "attention")
         yield (
             f"An answer of {record['tokens']:,} sampled tokens, sent again {record['requests'] - 1} times where the "
-            f"model ended it early. Its cost should grow no faster than attention alone: {verdict(met)}."
+            "model ended it early."
         )
 
 
@@ -87,8 +78,8 @@ def memory(results: Results) -> Iterator[str]:
     for record in results.of("memory"):
         speed = rate(record["tokens_per_second"])
         cases[f"answers with {record['rows']} rows in one request, at {speed} tokens per second"] = record["peak_rss"]
-    rows = [[case, gigabytes(peak), verdict(peak <= _PEAK_RSS)] for case, peak in cases.items()]
-    yield table(["lasttoken on", "Peak RSS", f"At most {_PEAK_RSS / 1e9:g} GB"], rows)
+    rows = [[case, gigabytes(peak)] for case, peak in cases.items()]
+    yield table(["lasttoken on", "Peak RSS"], rows)
 
 
 def failures(results: Results) -> Iterator[str]:

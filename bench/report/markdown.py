@@ -5,10 +5,14 @@ from collections.abc import Iterable, Sequence
 from ..contenders import CONTENDERS
 from ..plan import Record
 from ..results import Results
-from ..workloads import NAMES
+from ..workloads import ALL_NAMES
 
 _LABELS = {
     "lasttoken-float32": "lasttoken",  # a row's precision stands beside its label
+    "lasttoken-int8": "lasttoken",
+    "llama.cpp-q8": "llama.cpp",
+    "lasttoken-no-speculation": "lasttoken, speculation off",
+    "released": "the other checkout",
     "engine": "lasttoken, in process",
     "lasttoken-vllm": "lasttoken on vLLM",
     "vllm": "vLLM",
@@ -31,7 +35,7 @@ def speeds(results: Results) -> Speeds:
 
 
 def timed_workloads(results: Results) -> list[str]:
-    return [name for name in NAMES if results.of("speed", workload=name)]
+    return [name for name in ALL_NAMES if results.of("speed", workload=name)]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -51,7 +55,3 @@ def gigabytes(size: int) -> str:
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.1f}"
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "**short**"

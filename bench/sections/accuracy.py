@@ -21,7 +21,7 @@ def measure(inputs: Inputs) -> Iterator[Record]:
         rows = [(tuple(row["ids"]), torch.tensor(row["state"])) for record in records for row in record["samples"]]
         found = {"kind": "accuracy", "contender": contender, "precision": records[0]["precision"], "rows": len(rows)}
         found["error"] = _largest([state - exact(ids) for ids, state in rows])
-        if found["precision"] != "float32":
+        if found["precision"] == "bfloat16":
             found["stock_bfloat16_error"] = _largest([rounded(ids) - exact(ids) for ids, _ in rows])
         yield found
 
@@ -31,11 +31,11 @@ def _largest(differences: list[torch.Tensor]) -> float:
 
 
 def _stock(plan: Plan, dtype: str) -> Stock:
-    model = load_model(plan, dtype).base_model
+    model = cache(lambda: load_model(plan, dtype).base_model)
 
     @cache
     @torch.inference_mode()
     def last_state(ids: tuple[int, ...]) -> torch.Tensor:
-        return model(torch.tensor([ids], device=DEVICE), use_cache=False).last_hidden_state[0, -1].float().cpu()
+        return model()(torch.tensor([ids], device=DEVICE), use_cache=False).last_hidden_state[0, -1].float().cpu()
 
     return last_state

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,14 +11,11 @@ import numpy as np
 from ..contenders.llama_cpp import LlamaCpp
 from ..plan import Inputs, Record
 from ..servers import lasttoken_server
+from ..streams import Ask, staggered, stream_predict
 from ..workloads import Workload
-from .streams import Stream, read_stream, stream_predict
 
 _REQUESTS_BY_CLIENTS = {1: 8, 8: 24, 32: 64}
-_STAGGER_SECONDS = 0.1
 _NEW_TOKENS = 64
-
-Ask = Callable[[list[int]], Stream]
 
 
 def measure(inputs: Inputs) -> Iterator[Record]:
@@ -32,13 +28,8 @@ def measure(inputs: Inputs) -> Iterator[Record]:
         with ExitStack() as cleanup:
             peer = LlamaCpp(plan, cleanup)
             peer.prepare(workload)
-            body = peer.sampling(workload)
-            yield from _levels(
-                "llama.cpp",
-                workload,
-                lambda prompt: read_stream(peer.server, "/completion", body | {"prompt": prompt}),
-                partial(peer.clear_prefix_cache, workload),
-            )
+            clear = partial(peer.clear_prefix_cache, workload)
+            yield from _levels("llama.cpp", workload, partial(peer.stream, workload), clear)
 
 
 def _levels(contender: str, workload: Workload, ask: Ask, clear_prefix_cache: Callable[[], None]) -> Iterator[Record]:
@@ -50,13 +41,8 @@ def _levels(contender: str, workload: Workload, ask: Ask, clear_prefix_cache: Ca
 
 
 def serve_clients(ask: Ask, prompts: list[list[int]], clients: int) -> Record:
-    def client(number: int) -> list[Stream]:
-        time.sleep(number * _STAGGER_SECONDS)
-        return [ask(prompt) for prompt in prompts[number::clients]]
-
     started = time.perf_counter()
-    with ThreadPoolExecutor(clients) as pool:
-        streams = [stream for own in pool.map(client, range(clients)) for stream in own]
+    streams = staggered(ask, prompts, clients)
     seconds = time.perf_counter() - started
     return {
         "clients": clients,

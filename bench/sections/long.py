@@ -12,16 +12,17 @@ from ..memory import peak_rss
 from ..models import DEVICE, load_config, load_encoder
 from ..plan import Inputs, Record
 from ..servers import Server, lasttoken_server
-from .streams import stream_predict
+from ..streams import stream_predict
 
 _PROMPT_TOKENS, _TOKENS_AFTER_PROMPT = 8000, 32
 _ANSWER_TOKENS, _WINDOWS = 4000, 8
 
 
 def measure(inputs: Inputs) -> Iterator[Record]:
-    plan, share = inputs.plan, 4 if inputs.plan.quick else 1
+    plan = inputs.plan
+    answer_tokens = int(_ANSWER_TOKENS * plan.share)
     text = "\n\n".join(f"{row.question}\n{row.answer}" for row in inputs.questions)
-    prompt = load_encoder(plan)(text, False)[: _PROMPT_TOKENS // share]
+    prompt = load_encoder(plan)(text, False)[: int(_PROMPT_TOKENS * plan.share)]
     with lasttoken_server("--model", plan.model) as server:
         stream_predict(server, prompt[-64:], max_new_tokens=8)
         server.clear_prefix_cache()
@@ -34,10 +35,10 @@ def measure(inputs: Inputs) -> Iterator[Record]:
             "peak_rss": peak_rss(server.pid),
         }
         start = inputs.workloads["single"].prompts[0]
-        gaps, requests = long_answer(server, start, _ANSWER_TOKENS // share)
+        gaps, requests = long_answer(server, start, answer_tokens)
     config = load_config(plan).get_text_config()
     dtype = getattr(torch, stream.last_event["dtype"])
-    size = _ANSWER_TOKENS // share // _WINDOWS
+    size = answer_tokens // _WINDOWS
     windows = []
     for first in range(len(start), len(start) + size * _WINDOWS, size):
         middle = first + size // 2

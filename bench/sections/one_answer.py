@@ -25,7 +25,7 @@ def measure(inputs: Inputs) -> Iterator[Record]:
             engine.clear_prefix_cache(workload)
             return _seconds(lambda: engine.run(workload, states))
 
-        pairs = [(timed(True), timed(False)) for _ in range(1 if inputs.plan.quick else 5)]
+        pairs = [(timed(True), timed(False)) for _ in range(1 if inputs.plan.share < 1 else 5)]
     rate = tokens / statistics.median(with_state for with_state, _ in pairs)
     weight_bytes = _weights_read(inputs.plan) * getattr(torch, engine.precision).itemsize
     yield {

@@ -6,7 +6,7 @@ from itertools import islice
 
 from ..plan import CannotRun, Inputs, Record
 from ..servers import Server, lasttoken_server
-from .streams import stream_predict
+from ..streams import stream_predict
 
 _NEW_TOKENS, _PAIRS = 128, 5
 

@@ -25,6 +25,16 @@ def hangs():
     time.sleep(600)
 
 
+def echoes():
+    heard = yield {"kind": "ready"}
+    yield {"heard": heard}
+
+
+def test_a_part_hears_what_is_sent():
+    records = run_isolated(echoes, 120, math.inf)
+    assert [next(records), records.send("answers"), *records] == [{"kind": "ready"}, {"heard": "answers"}]
+
+
 def test_results_before_a_failure_are_kept():
     for part, reason in [(raises, "ValueError: no luck"), (dies, "its process died with exit code 7")]:
         assert list(run_isolated(part, 120, math.inf)) == [{"kind": "first"}, {"kind": "failure", "reason": reason}]

@@ -1,14 +1,18 @@
+import math
 from dataclasses import replace
 
 import httpx
 import pytest
 
+from bench import streams
 from bench.models import load_encoder
 from bench.plan import Inputs, Plan
 from bench.questions import made_up_questions
-from bench.sections import accuracy, limit, load, long, streams
+from bench.results import Results
+from bench.sections import accuracy, limit, load, long
 from bench.servers import Server
 from bench.speed import time_contender
+from bench.turns import take_turns
 from bench.workloads import Workload, build_workloads
 
 
@@ -22,21 +26,24 @@ def timed(tmp_path_factory):
     LlamaConfig(vocab_size=256, initializer_range=0.1, eos_token_id=list(range(0, 256, 3)), **shape).save_pretrained(
         folder
     )
-    plan = Plan(str(folder), random_weights=True, overrides={"batch_size": 2, "state_batch_tokens": 300})
+    plan = Plan(str(folder), random_weights=True, rounds=2, overrides={"batch_size": 2, "state_batch_tokens": 300})
     workloads = build_workloads(made_up_questions(), load_encoder(plan))
     small = {name: replace(w.first(3), max_new_tokens=min(w.max_new_tokens, 6)) for name, w in workloads.items()}
-    inputs = Inputs(plan, [], small, [])
-    for name in ("baseline", "careful", "engine"):
-        inputs.records.extend({"part": name} | record for record in time_contender(name, inputs))
+    results = Results("", {})
+    inputs = Inputs(plan, [], small, results.records)
+    contenders = {name: time_contender(name, inputs) for name in ("baseline", "careful", "engine")}
+    for record in take_turns(contenders, plan, math.inf):
+        results.add(record)
     return inputs
 
 
-def test_contenders_do_the_same_work_three_times(timed):
-    assert [record.get("reason") or len(record["runs"]) for record in timed.records] == [3] * 15
+def test_contenders_do_the_same_work_in_each_round(timed):
+    assert [record.get("reason") or len(record["runs"]) for record in timed.records] == [2] * 18
     answers = {record["part"]: record for record in timed.records if record["workload"] == "answers"}
     assert answers["baseline"]["openings"] == answers["careful"]["openings"]
     assert len(set(answers["baseline"]["lengths"])) > 1
     assert answers["baseline"]["runs"][0]["tokens"] == sum(answers["baseline"]["lengths"])
+    assert [record["lengths"] for record in timed.records if record["workload"] == "reasoning"] == [[6] * 8] * 3
 
 
 def test_accuracy_passes_true_states_and_catches_a_wrong_one(timed):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench.questions import ROWS_NEEDED, Question, made_up_questions, read_questions
+from bench.questions import ROWS_NEEDED, Question, read_questions
 from bench.workloads import Workload, build_workloads
 from lasttoken.errors import InvalidInput
 
@@ -23,9 +23,11 @@ def test_workloads_take_their_rows_and_settings():
         "few-shot": (32, False, 1, 0, 32),
         "embed": (128, False, 1, 0, 0),
         "single": (1, True, 1, 0, 128),
+        "reasoning": (1, True, 8, 0.8, 2048),
+        "callers": (32, True, 1, 0, 64),
     }
     shots = "".join(f"Question: q{number}é\nAnswer: a{number}\n\n" for number in range(ROWS_NEEDED - 5, ROWS_NEEDED))
-    firsts = ["q0é", "q64é", f"{shots}Question: q72é\nAnswer:", "q104é\na104", "q232é"]
+    firsts = ["q0é", "q64é", f"{shots}Question: q72é\nAnswer:", "q104é\na104", "q232é", "q233é", "q0é"]
     assert [workload.texts[0] for workload in found.values()] == firsts
     assert bytes(found["few-shot"].shared_prefix).decode() == f"{shots}Question: q"
 
@@ -37,9 +39,12 @@ def test_warm_up_shares_neither_rows_nor_examples():
     assert found["few-shot"].warm_up.texts[0][:20] != found["few-shot"].texts[0][:20]
 
 
-def test_quick_takes_a_quarter():
-    found = build_workloads(made_up_questions(), encode, quick=True)
-    assert [len(workload.row_prompts) for workload in found.values()] == [16, 16, 8, 32, 1]
+def test_a_share_takes_fewer_rows_or_shorter_reasoning():
+    found = build_workloads(ROWS, encode, share=0.25)
+    assert [len(workload.row_prompts) for workload in found.values()] == [16, 16, 8, 32, 1, 8, 32]
+    assert [workload.max_new_tokens for workload in found.values()] == [256, 128, 32, 0, 128, 512, 64]
+    capped = build_workloads(ROWS, encode, max_new_tokens=40)
+    assert [workload.max_new_tokens for workload in capped.values()] == [40, 40, 32, 0, 40, 40, 40]
 
 
 def test_shared_prefix_leaves_each_prompt_a_token():

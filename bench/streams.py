@@ -2,11 +2,15 @@
 
 import json
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from ..servers import Server
+from .servers import Server
+
+_STAGGER_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,9 @@ class Stream:
     @property
     def gaps(self) -> list[float]:
         return [after - before for before, after in pairwise(self.arrivals)]
+
+
+Ask = Callable[[list[int]], Stream]
 
 
 def read_stream(server: Server, route: str, body: dict[str, Any]) -> Stream:
@@ -41,3 +48,14 @@ def read_stream(server: Server, route: str, body: dict[str, Any]) -> Stream:
 
 def stream_predict(server: Server, prompt: list[int], **parameters: Any) -> Stream:
     return read_stream(server, "/predict", {"inputs": [prompt], "parameters": parameters})
+
+
+def staggered(ask: Ask, prompts: list[list[int]], clients: int) -> list[Stream]:
+    """Clients arrive one after another, and each sends its next prompt when its last answer has ended."""
+
+    def client(number: int) -> list[Stream]:
+        time.sleep(number * _STAGGER_SECONDS)
+        return [ask(prompt) for prompt in prompts[number::clients]]
+
+    with ThreadPoolExecutor(clients) as pool:
+        return [stream for own in pool.map(client, range(clients)) for stream in own]
