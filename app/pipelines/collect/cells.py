@@ -21,8 +21,8 @@ _OTHER_NAMES: dict[Column, tuple[str, ...]] = {
     "system": ("system_prompt",),
 }
 _LABELS: dict[str, Literal[0, 1]] = {
-    **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y", "correct", "right"), 1),
-    **dict.fromkeys(("0", "0.0", "false", "f", "no", "n", "incorrect", "wrong"), 0),
+    **dict.fromkeys(("1.0", "true", "t", "yes", "y", "correct", "right"), 1),
+    **dict.fromkeys(("0.0", "false", "f", "no", "n", "incorrect", "wrong"), 0),
 }
 
 
@@ -78,7 +78,10 @@ def as_name(name: str, value: Any) -> str:
 
 
 def as_label(value: Any) -> Literal[0, 1]:
-    label = _LABELS.get(unicodedata.normalize("NFKC", str(value)).strip().casefold())
+    text = unicodedata.normalize("NFKC", str(value)).strip().casefold()
+    with suppress(ValueError):
+        text = str(float(text))  # however a spreadsheet formats a number: 1, 1.00 or 1E+00
+    label = _LABELS.get(text)
     if label is None:
         raise InvalidInput(f"the label must be 1 or 0, true or false, yes or no, not {value!r:.80}")
     return label

@@ -183,6 +183,10 @@ class _Reader:
             return "text"
         if not mode and "question" in has and not has & {"answer", "label"}:
             return "generate"
+        needed: list[Column] = ["label"] if has & {"question", "text"} else ["question", "text"]
+        for part in needed:
+            if part not in has and any(record.get(path) in ("", None) for path in self._layout.paths(part)):
+                raise InvalidInput(f"the {part} is empty")
         hint = '{"question": "prompt"}'
         if has >= {"question", "answer"}:
             hint = f'{{"answers": "answer{_likeliest_field(cells["answer"])}"}} grades against the answer'

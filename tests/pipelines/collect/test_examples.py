@@ -26,7 +26,7 @@ def test_references_however_a_list_was_saved(read, cell):
 
 
 def test_label_spellings(read):
-    labels = [1, 1.0, True, "TRUE", " Yes", "1", 0, False, "false", "NO", "0.0"]
+    labels = [1, 1.0, True, "TRUE", " Yes", "1E+00", "0", False, "false", "NO", "0.0"]
     assert [each.label for each in read(*({"text": "T", "label": label} for label in labels))] == [1] * 6 + [0] * 5
 
 
@@ -55,6 +55,8 @@ def test_mapped_columns_and_a_template_whose_other_braces_stay(read):
     [
         ({"text": "T", "label": 2}, {}, "line 1: the label must be .* not 2"),
         ({"question": "Q", "answer": "A"}, {}, 'has answer . question.*"answers": "answer"'),
+        ({"question": None, "answers": "A"}, {}, "question is empty"),
+        ({"question": "Q", "answer": "A", "label": ""}, {}, "label is empty"),
         ({"question": " ", "answers": "A"}, {}, "question is empty"),
         ({"question": ["Q"], "answers": "A"}, {}, "must be text or a number"),
         ({"question": "\ud800", "answers": "A"}, {}, "lone surrogate"),
