@@ -10,15 +10,17 @@ import typer
 from pydantic import Field
 
 from ..errors import InvalidInput
-from ..pipelines.collect.cells import Layout, as_name, as_text
-from ..pipelines.collect.source import TableSettings
+from ..pipelines.collect.examples import Asked, read_questions
+from ..pipelines.collect.source import Source, TableSettings
 from ..pipelines.context import Context
 from ..pipelines.kinds import LOADING_SETTINGS, MODEL_SETTINGS
 from ..schemas import FilledText, Integer, Number, Seed, input_seeds, parse
 from ..settings import Settings
 from ..storage.files import explaining_disk_errors
-from ..storage.tables import Notes, Record, read_table
+from ..storage.tables import Notes
 from ..storage.tables.text import read_lines
+from ..verifiers.recipe import Recipe
+from ..verifiers.verifier import FOLDER, Verifiers, check_name
 from .jobs import Url
 from .options import options_from
 from .progress import progress_bar
@@ -51,28 +53,33 @@ def answer(
     if url and (unused := [name for name in LOADING_SETTINGS if name in operator]):
         raise InvalidInput(f"With url the server's own model is used, so {unused[0]} cannot be set")
     settings, notes = parse(AnswerSettings, values), Notes()
+    context = Context(parse(Settings, operator), url=url)
     with explaining_disk_errors():
-        questions = list(_read(file, settings, notes))  # a bad row fails now, not hours in
+        recipe = _recipe(settings.verifier, context)
+        questions = list(_read(file, settings, recipe, notes))  # a bad row fails now, not hours in
     if not questions:
         raise InvalidInput(f"{file} has no questions")
     seeds, warnings = input_seeds(settings.seed, len(questions)), dict.fromkeys(notes.sentences())
     parameters = settings.model_dump(include={"verifier", "accuracy", "n"}) | {"mode": "answer", "encoding": "base64"}
 
     def ask(part: slice) -> tuple[slice, dict[str, Any]]:
-        inputs = [own["question"] for _, own in questions[part]]
+        inputs = [[*each.history, {"role": "user", "content": each.prompt}] for each in questions[part]]
         try:
             return part, context.predict({"inputs": inputs, "parameters": parameters | {"seed": seeds[part]}})
         except InvalidInput as error:
             if place := (error.field or "").removeprefix("inputs[").removesuffix("]"):
-                error.field = questions[part][int(place)][0] if place.isdecimal() else place.removeprefix("parameters.")
+                error.field = (
+                    questions[part][int(place)].where if place.isdecimal() else place.removeprefix("parameters.")
+                )
             raise
 
     parts = (slice(start, start + QUESTIONS_PER_REQUEST) for start in range(0, len(questions), QUESTIONS_PER_REQUEST))
     given = samples = 0
     output = sys.stdout  # a running bar would send prints to its own stream
-    with Context(parse(Settings, operator), url=url) as context, progress_bar("answer", output.isatty()) as bar:
+    with context, progress_bar("answer", output.isatty()) as bar:
         for part, reply in context.map_shards(ask, parts, _IN_FLIGHT):
-            for row, (_, own) in enumerate(questions[part]):
+            for row, asked in enumerate(questions[part]):
+                own = ({} if asked.id is None else {"id": asked.id}) | {"question": asked.question}
                 line = own | {key: reply[key][row] for key in _PRINTED if key in reply}
                 print(json.dumps(line, ensure_ascii=False), file=output, flush=True)
             given += sum(each is not None for each in reply["answer"])
@@ -84,25 +91,23 @@ def answer(
     typer.echo(f"Answered {given} of {len(questions)}, with {samples / len(questions):.1f} samples each.", err=True)
 
 
-def _read(file: Path, settings: AnswerSettings, notes: Notes) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each question's place, and the keys that open its line."""
-    layout = Layout(settings.columns)
-    reading = settings.reading(layout.paths("question"), layout.paths("id", "answers", "answer"), notes)
+def _recipe(name: str, context: Context) -> Recipe:
+    """An empty one stands in for none, so that it is the service that says why there is no answer mode."""
+    if not context.url:
+        return Verifiers(context.data_dir / FOLDER).get(name).recipe or Recipe()
+    with context.client() as client:
+        return Recipe.model_validate(client.get(f"/verifiers/{check_name(name)}")["recipe"] or {})
+
+
+def _read(file: Path, settings: AnswerSettings, recipe: Recipe, notes: Notes) -> Iterator[Asked]:
     if file.suffix.lower() == ".txt":
-        lines = enumerate(map(str.strip, read_lines(file, reading.encoding)), 1)
-        yield from ((f"{file}, line {number}", {"question": line}) for number, line in lines if line)
+        lines = enumerate(map(str.strip, read_lines(file, settings.reading([], [], notes).encoding)), 1)
+        yield from (Asked(f"{file}, line {number}", None, line, line, [], ()) for number, line in lines if line)
         return
-    for record in read_table(file, reading):
-        try:
-            yield record.where, _own_keys(record, layout)
-        except InvalidInput as error:
-            raise InvalidInput(f"{record.where}: {error}") from None
-
-
-def _own_keys(record: Record, layout: Layout) -> dict[str, str]:
-    if record.fault:
-        raise InvalidInput(record.fault)
-    cells = layout.cells(record)
-    if not (question := as_text("question", cells.get("question", ""))).strip():
-        raise InvalidInput('the question is missing or empty. The setting columns maps other names: {"question": "q"}')
-    return ({"id": as_name("id", cells["id"])} if "id" in cells else {}) | {"question": question}
+    reading = settings.model_dump(include=set(TableSettings.model_fields))
+    template = recipe.prompt_template if recipe.template_columns else None
+    source = parse(Source, reading | {"input_file": file, "prompt_template": template, "mode": "generate"})
+    for asked in read_questions(source, notes):
+        if lacking := ", ".join(name for name in recipe.template_columns if name not in asked.filled):
+            raise InvalidInput(f"{asked.where}: the verifier's prompt_template needs the column {lacking}")
+        yield asked

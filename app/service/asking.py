@@ -1,5 +1,6 @@
 """A request in answer mode, as the requests that draw its samples: bare questions, put through a verifier's recipe."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..verifiers.verifier import Verifier
 from .departures import departure_warnings
 
 _ROUND_STRIDE = 0xD1B54A32D192ED03
+_A_CHOICE = re.compile(r"^\S+\. ", re.MULTILINE)
 
 
 class Asking:
@@ -22,10 +24,6 @@ class Asking:
             cause = "was not trained on answers to questions" if verifier.recipe else "has no recipe"
             remedy = "" if verifier.recipe else "; train it again from a store that collect made"
             raise InvalidInput(f"{name} {cause}, so it has no answer mode{remedy}", "parameters.verifier")
-        if parts := ", ".join(verifier.recipe.from_rows):
-            cause = f"was trained on prompts with each row's own {parts}, which a bare question lacks"
-            remedy = "Send whole prompts in generate mode, with n and this verifier"
-            raise InvalidInput(f"{name} {cause}, so it has no answer mode. {remedy}", "parameters.verifier")
         self.recipe, self.threshold = verifier.recipe, _threshold(verifier, parameters.accuracy)
         self.is_one_string = isinstance(request.inputs, str)
         self.warnings: list[str] = []
@@ -72,21 +70,40 @@ class Asking:
         return self.whole.model_copy(update={"inputs": inputs, "parameters": parameters.model_copy(update=options)})
 
     def _input(self, item: Any, field: str) -> str | list[Message]:
+        history: list[Message] = []
         if isinstance(item[0], Message):
-            if item[-1].role != "user":
+            *earlier, last = item
+            if last.role != "user":
                 raise InvalidInput("the last message must be the user's, since it is the question", field)
-            if len(item) > 1:
-                self.warnings.append("Answer mode reads only the last message, and left out those before it.")
-            item = item[-1].for_template()["content"]
+            history = [each for each in earlier if self._belongs(each)]
+            if len(history) < len(earlier):
+                self.warnings.append("Answer mode left out earlier messages, which are no part of the recipe.")
+            item = last.for_template()["content"]
         if not isinstance(item, str):
             raise InvalidInput("answer mode takes questions as text, not token ids", field)
         if not item.strip():
             raise InvalidInput("the question is empty", field)
-        template = self.recipe.prompt_template or "{question}"
-        if template.partition("{question}")[0].strip() and self.recipe.wraps(item):
-            self.warnings.append("A question is inside the prompt_template already: answer mode takes bare questions.")
-        asked = self.recipe.input_for(template.replace("{question}", item))
+        asked = self.recipe.input_for(self._prompt(item, field), [each.model_dump() for each in history])
         return asked if isinstance(asked, str) else list(map(Message.model_validate, asked))
+
+    def _prompt(self, question: str, field: str) -> str:
+        recipe, template = self.recipe, self.recipe.prompt_template or "{question}"
+        if "choices" in recipe.from_rows and not _A_CHOICE.search(question):
+            self.warnings.append('The verifier was trained on multiple choices: add a line "A. text" for each.')
+        if columns := ", ".join(recipe.template_columns):
+            if not recipe.wraps(question):
+                cause = f"the verifier's prompt_template needs each row's own {columns}"
+                raise InvalidInput(f"{cause}, so send it filled in: {template!r:.300}", field)
+            return question
+        if template.partition("{question}")[0].strip() and recipe.wraps(question):
+            self.warnings.append("A question is inside the prompt_template already: answer mode takes bare questions.")
+        return template.replace("{question}", question)
+
+    def _belongs(self, turn: Message) -> bool:
+        """Whether the training prompts had such a turn before their question."""
+        if turn.role != "system":
+            return "messages" in self.recipe.from_rows
+        return "system" in self.recipe.from_rows or turn.for_template()["content"] == self.recipe.system_prompt
 
 
 def _field(request: PredictRequest, index: int) -> str:

@@ -1,7 +1,7 @@
 """How a verifier's training answers were asked for. Its scores hold for answers that are asked for in the same way."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -57,17 +57,11 @@ class Prompting(SamplingOptions):
         """Answers of one form are the same answer."""
         return normal_form(after_reasoning(answer), self.grading) or answer
 
-    def wraps(self, text: str, inside: bool = False) -> bool:
-        """Whether the template was applied. With `inside`, the text may go on before and after it."""
-        parts = PLACEHOLDER.split(self.prompt_template or "")[::2]
-        ends = inside or (text.startswith(parts[0]) and text.endswith(parts[-1]))
-        return ends and all(part in text for part in parts)
-
-    def input_for(self, prompt: str) -> str | list[dict[str, str]]:
-        """A question that is already inside the template, as an input of `/predict`."""
-        if not self.system_prompt:
-            return prompt
-        return [{"role": "system", "content": self.system_prompt}, {"role": "user", "content": prompt}]
+    def input_for(self, prompt: str, history: Sequence[dict[str, Any]] = ()) -> str | list[dict[str, Any]]:
+        """A question that is inside the template, as an input of `/predict`. A system turn in `history` wins."""
+        if self.system_prompt and not (history and history[0]["role"] == "system"):
+            history = [{"role": "system", "content": self.system_prompt}, *history]
+        return [*history, {"role": "user", "content": prompt}] if history else prompt
 
     def parameters(self, mode: Mode) -> dict[str, Any]:
         """For `/predict`."""
@@ -85,6 +79,19 @@ class Recipe(Prompting):
         exclude_if=lambda parts: not parts,
         description="What each row brought to its prompt beside the question: columns, choices, system or messages.",
     )
+
+    @property
+    def template_columns(self) -> list[str]:
+        """What the template needs beside the question. Where there are any, only the caller can fill it."""
+        return [name for name in self.from_rows if name in PLACEHOLDER.findall(self.prompt_template or "")]
+
+    def wraps(self, text: str, inside: bool = False) -> bool:
+        """Whether the template was applied. With `inside`, the text may go on before and after it."""
+        pieces = PLACEHOLDER.split(self.prompt_template or "")
+        parts, names = pieces[::2], {name.casefold() for name in pieces[1::2]}
+        choices_follow = "choices" in self.from_rows and not names & {"choices", "question"}
+        ends = inside or (text.startswith(parts[0]) and (choices_follow or text.endswith(parts[-1])))
+        return ends and all(part in text for part in parts)
 
     @staticmethod
     def among(settings: Mapping[str, Any]) -> "Recipe | None":

@@ -139,6 +139,7 @@ def test_a_system_prompt_and_chat_are_part_of_the_recipe(client):
     result = client.answer(QUESTIONS[0], "chatty", return_token_ids=True)
     assert result.prompt_token_ids == by_hand.prompt_token_ids
     assert result.warning is by_hand.warning is None
+    assert client.answer([messages[0], {"role": "user", "content": QUESTIONS[0]}], "chatty").warning is None
     assert "system_prompt is unset" in client.generate(PROMPTS[0], verifier="chatty", max_new_tokens=3).warning
 
 
@@ -263,7 +264,7 @@ def test_an_openai_application_gains_it_by_its_model_name(http, client):
         assert (reply.choices[0].message.content, reply.choices[0].message.refusal) == (answer, refusal)
         assert (reply.model, reply.usage.completion_tokens) == (habits["model"], native.tokens_spent[at])
         assert "temperature had no effect" in reply.warning
-        assert "only the last message" in reply.warning
+        assert "left out earlier messages" in reply.warning
         (chunk,) = app.chat.completions.create(messages=history, stream=True, **habits)
         assert (chunk.choices[0].delta.content, chunk.choices[0].delta.refusal) == (answer, refusal)
         choice = app.completions.create(prompt=QUESTIONS[at], **habits).choices[0]

@@ -65,14 +65,7 @@ def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSet
 
 
 def _input(example: Example, settings: CollectSettings) -> Any:
-    """A row's own system prompt takes the place of the setting."""
-    if example.kind == "text":
-        return example.prompt
-    if not example.history:
-        return settings.input_for(example.prompt)
-    lacks_system = settings.system_prompt and example.history[0]["role"] != "system"
-    system = [{"role": "system", "content": settings.system_prompt}] if lacks_system else []
-    return [*system, *example.history, {"role": "user", "content": example.prompt}]
+    return example.prompt if example.kind == "text" else settings.input_for(example.prompt, example.history)
 
 
 def _row_seed(job_seed: int, row: int) -> int:

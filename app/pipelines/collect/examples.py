@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from ...errors import InvalidInput
 from ...storage.tables import Notes, Record, nested
@@ -76,6 +76,25 @@ def read_examples(source: Source, findings: Findings | None = None) -> Iterator[
     reader.keys.check_counting(source.source_name, findings.notes)
 
 
+class Asked(NamedTuple):
+    where: str
+    id: str | None
+    question: str  # with its choices, unless the template places those
+    prompt: str
+    history: list[dict[str, Any]]
+    filled: Collection[str]  # the template's other names that the row had
+
+
+def read_questions(source: Source, notes: Notes) -> Iterator[Asked]:
+    """Each row as `collect` would put it to the model. Its references play no part."""
+    reader = _Reader(source, notes)
+    for record in reader.records():
+        try:
+            yield reader.asked(record)
+        except InvalidInput as error:
+            raise InvalidInput(f"{record.where}: {error}") from None
+
+
 class _Reader:
     def __init__(self, source: Source, notes: Notes) -> None:
         self._source, self._notes = source, notes
@@ -137,6 +156,14 @@ class _Reader:
             ),
             columns=kept_columns(record, self._layout.paths(*used), self._notes),
         )
+
+    def asked(self, record: Record) -> Asked:
+        cells = self._cells(record)
+        history, is_log = self._take_conversation(cells)
+        choices = read_choices(cells["choices"]) if "choices" in cells else None
+        question, prompt, context = self._prompt(record, cells, self._kind(cells, record, is_log), choices)
+        name = as_name("id", cells["id"]) if "id" in cells else None
+        return Asked(record.where, name, question, prompt, history, context.keys())
 
     def _cells(self, record: Record) -> Cells:
         """The parts that are filled in. A given answer may be empty."""

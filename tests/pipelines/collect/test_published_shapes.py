@@ -2,12 +2,12 @@
 
 import json
 
-import httpx
 import pytest
 from typer.testing import CliRunner
 
-from lasttoken import Settings, StateStore, Verifier
+from lasttoken import Client, Settings, StateStore, Verifier
 from lasttoken.cli import app
+from lasttoken.errors import InvalidInput
 from lasttoken.service import Service
 from lasttoken.training.verifier import metrics, page
 from tests.server.serving import served
@@ -101,6 +101,23 @@ def test_from_the_file_to_a_verifier(server, make, flags, prompt, references, fr
     command("train-verifier", "--store", store.path, "--name", name, "--data-dir", folder, "--num-epochs", 1)
 
     assert Verifier.load(folder / "verifiers" / name).recipe.from_rows == from_rows
-    asked = http.post("/predict", json={"inputs": "Which?", "parameters": {"mode": "answer", "verifier": name}})
-    assert asked.status_code == (httpx.codes.UNPROCESSABLE_ENTITY if from_rows else 200)
-    assert not from_rows or f"each row's own {', '.join(from_rows)}" in asked.json()["error"]
+    if references:
+        answer = ["answer", folder / f"{name}.json", "--verifier", name, "--url", http.url, "--n", 1]
+        run = CliRunner().invoke(app, list(map(str, answer)), catch_exceptions=False)
+        lines = list(map(json.loads, run.stdout.splitlines()))
+        assert [each["question"] for each in lines] == [each.question for each in store.greedy]
+        scores = Verifier.load(folder / "verifiers" / name).score(store.greedy)
+        assert [each["score"] for each in lines] == pytest.approx(scores, abs=1e-4)
+        assert "Warning" not in run.stderr
+    bare = http.post("/predict", json={"inputs": "Which?", "parameters": {"mode": "answer", "verifier": name}}).json()
+    if make is squad:
+        assert "needs each row's own context, title" in bare["error"]
+        (folder / "bare.csv").write_text("title,question\nRooms,Which?\n")
+        with pytest.raises(InvalidInput, match=r"bare\.csv.*needs the column context"):
+            command("answer", folder / "bare.csv", "--verifier", name, "--url", http.url)
+    elif make is mmlu:
+        assert "trained on multiple choices" in bare["warning"]
+    elif make is chat_log:
+        turns = chat_log()[0]["messages"][:-1]
+        asked = [Client(http.url).answer(each, name, n=1, return_token_ids=True) for each in (turns, turns[-1:])]
+        assert len(asked[0].prompt_token_ids[0]) > len(asked[1].prompt_token_ids[0])
