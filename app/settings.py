@@ -30,6 +30,9 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is the checkpoint's own on a GPU, and the fastest that a CPU really has."
     )
+    quantize: Literal["int8"] | None = Field(
+        None, description="Round the weights to 8 bits, on an x86 CPU: faster, and another model to every verifier."
+    )
     device: str = Field("auto", description="auto spreads the model over all GPUs, or uses the CPU; or cpu, cuda:1.")
     cpu_offload: bool = Field(False, description="Keep on the CPU the layers that do not fit on the GPUs.")
     runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")

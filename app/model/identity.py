@@ -16,8 +16,11 @@ _SAMPLED_VALUES = 256
 _SHAPE_FIELDS = ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
 
 
-def fingerprint(samples: Iterable[bytes], config: Any, vocabulary: dict[str, int]) -> str:
-    """Stored with states and verifiers: a change to this recipe orphans them all."""
+def fingerprint(samples: Iterable[bytes], config: Any, vocabulary: dict[str, int], quantize: str | None = None) -> str:
+    """Stored with states and verifiers: a change to this recipe orphans them all.
+
+    Weights rounded at load are other weights. The fingerprint says how in plain sight, for the messages that quote it.
+    """
     text_config = config.get_text_config(decoder=True)
     shape = [getattr(text_config, name, None) for name in _SHAPE_FIELDS]
     weights = sha256(json.dumps([shape, sorted(vocabulary.items())]).encode())
@@ -25,7 +28,8 @@ def fingerprint(samples: Iterable[bytes], config: Any, vocabulary: dict[str, int
     for sample in sorted(set(samples)):
         weights.update(sample)
     description = sha256(json.dumps(describe_config(text_config), sort_keys=True).encode())
-    return f"{weights.hexdigest()[:16]}-{description.hexdigest()[:8]}"
+    rounding = f".{quantize}" if quantize else ""
+    return f"{weights.hexdigest()[:16]}{rounding}-{description.hexdigest()[:8]}"
 
 
 def weight_samples(folder: Path) -> list[bytes]:

@@ -25,7 +25,7 @@ from .tokenize.settings import TokenizeSettings
 from .train_inverter.settings import TrainInverterSettings
 from .train_verifier.settings import TrainVerifierSettings
 
-LOADING_SETTINGS = ("model", "revision", "adapter", "dtype", "device", "runner", "threads", "kv_cache_mb")
+LOADING_SETTINGS = ("model", "revision", "adapter", "dtype", "quantize", "device", "runner", "threads", "kv_cache_mb")
 MODEL_SETTINGS = (*LOADING_SETTINGS, "api_key")
 
 

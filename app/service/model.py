@@ -44,5 +44,5 @@ def open_model(settings: Settings) -> ServedModel:
     except Exception as error:
         raise LoadFailed(f"Cannot run the model {settings.model}: {one_line(error)}") from error
     samples = weight_samples(checkpoint.folder) + ([checkpoint.adapter.digest()] if checkpoint.adapter else [])
-    identity = fingerprint(samples, checkpoint.config, tokenizer.get_vocab())
+    identity = fingerprint(samples, checkpoint.config, tokenizer.get_vocab(), settings.quantize)
     return ServedModel(engine, codec, identity, checkpoint.revision)

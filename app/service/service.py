@@ -43,6 +43,7 @@ class Service:
             "revision": self._revision,
             "device": facts.device,
             "dtype": facts.dtype,
+            "quantize": self.settings.quantize,
             "runner": facts.runner,
             "runner_reason": facts.runner_reason,
             "kernels": facts.kernels,

@@ -18,7 +18,11 @@ from ..settings import Settings
 
 _FOR_OUR_OWN_ENGINE = {each.name for kind in (ModelSource, EngineOptions) for each in fields(kind)} | {"replicas"}
 _FOR_BOTH = {"revision", "dtype", "trust_remote_code"}
-_ADVICE = {"adapter": "merge it into the model, and serve that", "replicas": "use vLLM's --data-parallel-size"}
+_ADVICE = {
+    "quantize": "give vLLM a quantized checkpoint",
+    "adapter": "merge it into the model, and serve that",
+    "replicas": "use vLLM's --data-parallel-size",
+}
 _INCIDENTAL = {"transformers_version", "_name_or_path", "dtype", "torch_dtype"}  # of a config.json
 
 

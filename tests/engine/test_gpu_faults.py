@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from lasttoken.engine.local.kernels.torch import attention
 from lasttoken.engine.local.loop import Loop
 from lasttoken.engine.local.runners import graphed
-from lasttoken.engine.local.runners.choice import choose_runner
+from lasttoken.engine.local.runners.choice import Asked, choose_runner
 from lasttoken.engine.local.scheduling.memory import Memory
 from lasttoken.engine.local.scheduling.scheduler import Scheduler
 from lasttoken.engine.protocol import NewToken, Prompt, Request, Wanted
@@ -51,7 +51,7 @@ def test_a_model_on_two_cards_is_exact(name, runner, tmp_path):
     sampling = Sampling(3, temperature=1, top_p=0.9, repetition_penalty=1.1)
     prompts = (Prompt(tuple(PROMPT), sampling, Wanted((1, 4), final=True, logprobs_from=20), seed=0),)
     with Cards(), torch.inference_mode():
-        choice = choose_runner(lambda: on_two_cards(path), runner, "auto", 4)
+        choice = choose_runner(lambda: on_two_cards(path), Asked(runner, graph_rows=4))
         assert (choice.forward.devices, choice.kernels) == ([FIRST, SECOND], "torch")
         assert set(choice.token_bytes) == {FIRST, SECOND}
         assert "from its start" not in choice.reason
@@ -72,7 +72,7 @@ def test_a_model_on_two_cards_is_exact(name, runner, tmp_path):
 
 def test_graphs_are_for_a_model_that_is_whole_on_one_card(tmp_path):
     forward = choose_runner(
-        Checkpoint(ModelSource(save_tiny(tmp_path, "llama"), device="cpu")).load, "packed", "torch"
+        Checkpoint(ModelSource(save_tiny(tmp_path, "llama"), device="cpu")).load, Asked("packed", "torch")
     ).forward
     forward.device = torch.device("cuda:0")
     assert graphed.capture_on(forward)
@@ -122,7 +122,7 @@ def test_a_fallback_frees_the_model_before_it_loads_another(tmp_path, monkeypatc
         return model
 
     monkeypatch.setattr(attention.TorchStore, "attend", lambda *_: 1 / 0)
-    choice = choose_runner(load, "auto", "torch")
+    choice = choose_runner(load, Asked(kernels="torch"))
     assert len(weights) == 2 * len(list(choice.forward.model.parameters()))
 
 

@@ -15,6 +15,13 @@ def difference(found, expected):
     return np.abs(found - expected).max()
 
 
+def rounded_to_int8(weight):
+    """What `quantize` is documented to make of a matrix."""
+    groups = weight.unflatten(-1, (-1, 32))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
+    return ((groups / scales).nan_to_num().round().clamp(-127, 127) * scales).flatten(-2)
+
+
 class Stock:
     def __init__(self, name, dtype=torch.float32):
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")

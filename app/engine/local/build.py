@@ -14,7 +14,7 @@ from ...model.text import TextCodec
 from ..protocol import BEFORE_NORM, EngineFacts
 from .engine import LocalEngine
 from .loop import Loop
-from .runners.choice import Choice, choose_runner
+from .runners.choice import Asked, Choice, choose_runner
 from .scheduling.memory import Memory
 from .scheduling.scheduler import Scheduler
 from .sizing import store_sizes
@@ -28,6 +28,7 @@ _FIXED_COST = {torch.bfloat16: 12, torch.float32: 5}
 class EngineOptions:
     runner: str = "auto"
     kernels: str = "auto"
+    quantize: str | None = None
     cuda_graphs: bool = True
     speculate: bool = True
     kv_cache_mb: int | None = None
@@ -54,7 +55,8 @@ def build_engine(load_model: Callable[[], Any], options: EngineOptions, codec: T
 @torch.inference_mode()
 def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCodec | None = None) -> LocalEngine:
     rows = options.max_batch_rows
-    choice = choose_runner(load_model, options.runner, options.kernels, rows if options.cuda_graphs else 0)
+    asked = Asked(options.runner, options.kernels, options.quantize == "int8", rows if options.cuda_graphs else 0)
+    choice = choose_runner(load_model, asked)
     forward = choice.forward
     context = context_length(forward.config)
     max_tokens = options.max_batch_tokens or (512 if forward.devices == ["cpu"] else 4096)

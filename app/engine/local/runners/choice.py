@@ -26,6 +26,15 @@ from .stock import StockRunner, Way
 
 logger = logging.getLogger(__name__)
 _Builder = Callable[[Forward], Runner]
+_INT8_GROUP = 32  # as in the compiled kernels, which load only where they can run
+
+
+@dataclass(frozen=True)
+class Asked:
+    runner: str = "auto"
+    kernels: str = "auto"
+    int8: bool = False
+    graph_rows: int = 0  # where CUDA graphs work, they cover steps of up to so many rows
 
 
 @dataclass
@@ -41,25 +50,25 @@ class Choice:
     state_bytes: Counter[str]
 
 
-def choose_runner(load_model: Callable[[], Any], runner: str, kernels: str, graph_rows: int = 0) -> Choice:
-    """A packed runner rebuilds the model in place, so after one fails the model is loaded again.
-
-    Where CUDA graphs work, they cover steps of up to `graph_rows` rows.
-    """
+def choose_runner(load_model: Callable[[], Any], asked: Asked) -> Choice:
+    """A packed runner rebuilds the model in place, so after one fails the model is loaded again."""
+    if asked.int8 and (asked.runner == "stock" or asked.kernels not in ("auto", "cpu")):
+        chosen = "the stock runner" if asked.runner == "stock" else f"the {asked.kernels} kernels"
+        raise LoadFailed(f"quantize int8 needs the compiled CPU kernels, and the other settings ask for {chosen}")
     failed: dict[str, str] = {}
-    while not (choice := _attempt(Forward(load_model()), runner, kernels, graph_rows, failed)):
+    while not (choice := _attempt(Forward(load_model()), asked, failed)):
         gc.collect()  # or the next copy would be loaded beside this one
         torch.cuda.empty_cache()
     return choice
 
 
-def _attempt(
-    forward: Forward, asked: str, asked_kernels: str, graph_rows: int, failed: dict[str, str]
-) -> Choice | None:
+def _attempt(forward: Forward, asked: Asked, failed: dict[str, str]) -> Choice | None:
     """Tries the first kernels that have not failed, and notes it if they do. The model does not outlive that."""
-    spec, parity = observe(forward), Parity(forward)
-    obstacle = "it was asked for" if asked == "stock" else spec.obstacle
-    for kernels, build in () if obstacle else _packed_builders(forward, spec, asked_kernels):
+    if asked.int8 and (obstacle := _obstacle_to_int8(forward)):
+        raise LoadFailed(f"quantize int8 cannot be used: {obstacle}")
+    spec, parity = observe(forward), Parity(forward, asked.int8)
+    obstacle = "it was asked for" if asked.runner == "stock" else spec.obstacle
+    for kernels, build in () if obstacle else _packed_builders(forward, spec, asked):
         if kernels in failed:
             obstacle = failed[kernels]
             continue
@@ -73,31 +82,49 @@ def _attempt(
         kinds = " and ".join(sorted({layer.kind for layer in spec.layers}))
         reason = f"its layers are {kinds}; parity error {error:.1e} of {parity.tolerance:.1e}"
         choice = Choice(runner, forward, spec, True, kernels, reason, spec.token_bytes, spec.state_bytes)
-        return _with_graphs(choice, parity, graph_rows) if kernels == "triton" and graph_rows else choice
-    obstacle = obstacle or f"the {asked_kernels} kernels do not run on this device, in this precision"
-    if asked == "packed" or asked_kernels not in ("auto", "torch"):
+        return _with_graphs(choice, parity, asked.graph_rows) if kernels == "triton" and asked.graph_rows else choice
+    if asked.int8:
+        raise LoadFailed(f"quantize int8 cannot be used: {obstacle or 'the compiled CPU kernels do not load'}")
+    obstacle = obstacle or f"the {asked.kernels} kernels do not run on this device, in this precision"
+    if asked.runner == "packed" or asked.kernels not in ("auto", "torch"):
         raise LoadFailed(f"The packed runner cannot run this model: {obstacle}")
-    if asked != "stock":
+    if asked.runner != "stock":
         logger.warning("Using the stock runner, with no prefix reuse, since %s", obstacle)
     return _stock(forward, spec, parity, obstacle)
 
 
-def _packed_builders(forward: Forward, spec: ModelSpec, asked: str) -> Iterator[tuple[str, _Builder]]:
-    model = forward.model
-    plain = all(parameter.is_cpu for parameter in model.parameters()) and not getattr(model, "is_quantized", False)
-    if asked in ("auto", "cpu") and plain and model.dtype != torch.float16 and cpu_has("avx2") and os.name == "posix":
+def _obstacle_to_compiling(forward: Forward) -> str | None:
+    if not all(parameter.is_cpu for parameter in forward.model.parameters()):
+        return f"it runs on a CPU, and this model is on {', '.join(forward.devices)}"
+    if getattr(forward.model, "is_quantized", False):
+        return "this checkpoint is quantized already"
+    if forward.dtype == torch.float16:
+        return "it needs the dtype float32 or bfloat16"
+    return None if cpu_has("avx2") and os.name == "posix" else "it needs an x86 CPU with AVX2, and not Windows"
+
+
+def _obstacle_to_int8(forward: Forward) -> str | None:
+    uneven = f"it rounds weights in groups of {_INT8_GROUP}, and this model's width is {forward.width}"
+    return _obstacle_to_compiling(forward) or (uneven if forward.width % _INT8_GROUP else None)
+
+
+def _packed_builders(forward: Forward, spec: ModelSpec, asked: Asked) -> Iterator[tuple[str, _Builder]]:
+    if asked.kernels in ("auto", "cpu") and not _obstacle_to_compiling(forward):
         try:
             from ..kernels.cpu.kernels import CpuKernels
             from . import lean
-        except (ImportError, RuntimeError) as error:  # numba raises the second when it has nowhere to cache
+        # The second comes from a torch without OpenMP, and the third from numba when it has nowhere to cache.
+        except (ImportError, AttributeError, RuntimeError) as error:
             logger.warning("The compiled kernels are not available: %s", one_line(error))
         else:
             logger.info("Loading the compiled kernels; building them, the first time, takes about half a minute")
-            if lean.fits(model):
-                yield "lean", lean.LeanRunner
-            yield "compiled", partial(PackedRunner, kernels=CpuKernels())
+            if lean.fits(forward.model, asked.int8):
+                yield "lean", partial(lean.LeanRunner, int8=asked.int8)
+            yield "compiled", partial(PackedRunner, kernels=CpuKernels(asked.int8))
+    if asked.int8:
+        return
     on_gpus = all(layer.device.type == "cuda" for layer in spec.layers)
-    if asked == "triton" or (asked == "auto" and on_gpus):
+    if asked.kernels == "triton" or (asked.kernels == "auto" and on_gpus):
         try:
             from ..kernels.triton import INTERPRETED, TritonKernels
         except ImportError as error:
@@ -105,7 +132,7 @@ def _packed_builders(forward: Forward, spec: ModelSpec, asked: str) -> Iterator[
         else:
             if on_gpus or INTERPRETED:
                 yield "triton", partial(PackedRunner, kernels=TritonKernels())
-    if asked in ("auto", "torch"):
+    if asked.kernels in ("auto", "torch"):
         yield "torch", partial(PackedRunner, kernels=TorchKernels())
 
 

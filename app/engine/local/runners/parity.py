@@ -26,6 +26,7 @@ _SHAPES = ((21, 4, 2, 0), (21, 2, 1, 0), (REDUCED_TOKENS - 1, 4, 1, 1), (15, 1, 
 _SHARED_TOKENS, _DISTINCT_TOKENS = 17, 16
 _LOGITS = -2
 _FLOORS = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+_INT8_FLOOR = 0.15  # the stock model keeps its weights as they were
 _MARGIN = 4
 _NOISIEST = 10  # times the floor, past which it is not rounding
 _STEP_TOKENS, _ROWS, _BLOCKS, _SLOTS = 40, 8, 24, 10
@@ -36,7 +37,7 @@ Outputs = dict[int, Tensor]  # by layer: from a text's last prompt token on
 class Parity:
     """Errors are relative to each vector's length. The tolerance follows stock's own batched-against-solo error."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, int8: bool = False) -> None:
         # Tokens recur, as in real text, so that a choice among equal keys shows.
         draw = random.Random(0)
         vocabulary = draw.choices(range(forward.config.vocab_size), k=_DISTINCT_TOKENS)
@@ -54,7 +55,7 @@ class Parity:
         floor = _FLOORS[forward.model.dtype]
         if not noise <= _NOISIEST * floor:
             raise Unsupported(f"it is not causal: a token's state moves by {noise:.1e} with the tokens after it")
-        self.tolerance = max(floor, _MARGIN * noise)
+        self.tolerance = max(_INT8_FLOOR if int8 else floor, _MARGIN * noise)
 
     def check(self, forward: Forward, runner: Runner, paged: bool) -> float:
         """Sends the texts through the engine's own loop. Returns the error, if it is tolerable."""

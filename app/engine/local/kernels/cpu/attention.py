@@ -3,20 +3,39 @@
 One block holds, for each key head, its keys as one strip and then its values as one strip per 16 of the head's width.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
 from ...step import BLOCK_TOKENS
+from ..batch import Indices
+from .attention_plan import Piece, Plan, Run
+from .compiler import kernel
+from .inner_loop import Walk, multiply
 from .rows import copy_row
-from .simd import LANES, at, exp, item_bytes, keep_lanes, kernel, largest, load, maximum, scatter, splat, store, total
-from .team import claim
-from .tiles import PANEL, ROWS, SEGMENT, TILE, aligned, multiply, row_of
+from .simd import (
+    LANES,
+    Lanes,
+    Pointer,
+    at,
+    exp,
+    item_bytes,
+    keep_lanes,
+    largest,
+    load,
+    maximum,
+    pointer,
+    scatter,
+    splat,
+    store,
+    total,
+)
+from .team import Member, claim
+from .tiles import PANEL, SEGMENT, TILE, Elements, Floats, aligned, row_of
 
 assert BLOCK_TOKENS == LANES
 NO_WINDOW = 2**30
-_SPLIT_HEADS_BELOW = 4  # with fewer runs than this per thread, each head is a part of its own
 
 
 class Heads(NamedTuple):
@@ -30,21 +49,30 @@ class Heads(NamedTuple):
         return self.keys * 2 * self.width * BLOCK_TOKENS
 
 
-def scratch(threads: int, heads: Heads, longest: int, dtype: Any) -> tuple[NDArray[np.float32], NDArray[Any]]:
-    """For each thread: sums and scores in float32, queries and attention weights in the store's type."""
+class Layer(NamedTuple):
+    """What one layer's attention reads and writes."""
+
+    out: Pointer  # tiled, with a row for each of the plan's
+    qkv: Pointer  # tiled, with a row for each token of the batch
+    store: Pointer
+    heads: Heads
+    window: int
+
+
+class Scratch(NamedTuple):
+    """A row for each thread."""
+
+    floats: Floats  # two tiles of sums, one of the softmax's denominators, and a tile of scores for each block
+    narrow: Elements  # in the store's type: the queries, and a tile of attention weights for each block
+
+
+def scratch(threads: int, heads: Heads, longest: int, dtype: DTypeLike) -> Scratch:
     tiles = longest // LANES + 5 + heads.width // LANES
-    return aligned(threads, tiles * TILE), aligned(threads, tiles * TILE, dtype=dtype)
-
-
-def query_runs(table_starts: NDArray[np.int64], sharing: int) -> NDArray[np.int64]:
-    """Cuts the (token, head) pairs of one key head into runs of at most a tile, each within one sequence."""
-    owners = np.repeat(table_starts, sharing)
-    places = np.arange(len(owners)) - owners.searchsorted(owners)
-    return np.append(np.flatnonzero(places % ROWS == 0), len(owners))
+    return Scratch(aligned(threads, tiles * TILE), aligned(threads, tiles * TILE, dtype=dtype))
 
 
 @kernel
-def store_kv(layer_store: Any, heads: Heads, qkv_row: Any, slots: Any, row: int) -> None:
+def store_kv(layer_store: Pointer, heads: Heads, qkv_row: Pointer, slots: Indices, row: int) -> None:
     """Writes one token's keys and values, which follow its queries in a tiled row."""
     slot, half, segments = slots[row], heads.width * LANES, heads.width // LANES
     offset, pair = slot % LANES, 4 // item_bytes(layer_store)
@@ -63,57 +91,88 @@ def store_kv(layer_store: Any, heads: Heads, qkv_row: Any, slots: Any, row: int)
 
 
 @kernel
-def attend(member: Any, out: Any, qkv: Any, layer_store: Any, heads: Heads, window: int, plan: Any, room: Any) -> None:
-    """`plan` is (rows, their `query_runs`, positions, table starts, table). Row i of `out` answers rows[i]."""
-    runs = len(plan[1]) - 1
-    split = heads.keys if runs < _SPLIT_HEADS_BELOW * member[2] else 1
+def attend(member: Member, layer: Layer, plan: Plan, room: Scratch) -> None:
+    floats, narrow = pointer(room.floats[member.number]), pointer(room.narrow[member.number])
+    runs, split = len(plan.runs), layer.heads.keys if plan.head_by_head else 1
     for part in claim(member, runs * split):
-        for head in range(part % split, heads.keys, split):
-            _attend_run(out, qkv, layer_store, heads, window, plan, room, part // split, head)
+        for head in range(part // runs, layer.heads.keys, split):
+            _attend_run(layer, plan, plan.runs[part % runs], head, floats, narrow)
 
 
 @kernel
-def _attend_run(
-    out: Any, qkv: Any, layer_store: Any, heads: Heads, window: int, plan: Any, room: Any, run: int, head: int
-) -> None:
-    rows, cuts, positions, table_starts, table = plan
+def _attend_run(layer: Layer, plan: Plan, run: Run, head: int, floats: Pointer, narrow: Pointer) -> None:
+    """The whole tile goes through the shared blocks, and then each piece through its own.
+
+    A piece's sums go on from the shared ones, so sharing changes no bit of the result.
+    """
+    heads = layer.heads
     sharing, segments, half = heads.queries // heads.keys, heads.width // LANES, heads.width * LANES
-    start, height = cuts[run], cuts[run + 1] - cuts[run]
-    sums, totals, scores = room[0], at(room[0], 2 * TILE), at(room[0], 3 * TILE)
-    queries, weights = room[1], at(room[1], segments * TILE)
-    for query in range(height):
-        token, own = (start + query) // sharing, head * sharing + (start + query) % sharing
-        source = at(row_of(qkv, (heads.queries + 2 * heads.keys) * heads.width, rows[token]), own * segments * TILE)
-        copy_row(at(queries, query * LANES), TILE, source, TILE, heads.width)
+    sums, totals, scores = floats, at(floats, 2 * TILE), at(floats, 3 * TILE)
+    queries, weights = narrow, at(narrow, segments * TILE)
+    keys, stride = at(layer.store, head * 2 * half), heads.keys * 2 * half
+    # Blocks are counted from the first that a window lets any query see.
+    skipped = max(0, run.earliest - layer.window + 1) // LANES
+    shared, table = max(0, run.shared_blocks - skipped), at(pointer(plan.table), skipped)
+    shared_table = at(table, plan.pieces[run.first_piece].table_start)
 
-    first_row, last_row = rows[start // sharing], rows[(start + height - 1) // sharing]
-    skipped = max(0, positions[first_row] - window + 1) // LANES
-    count = positions[last_row] // LANES + 1 - skipped
-    blocks, stride = at(table, table_starts[first_row] + skipped), heads.keys * 2 * half
-    keys = at(layer_store, head * 2 * half)
-    # Reading keys fetches the values behind them, and reading those fetches the next head's keys.
-    for block in range(0, count, 2):
-        first, second = at(keys, blocks[block] * stride), at(keys, blocks[min(block + 1, count - 1)] * stride)
-        multiply(at(scores, block * TILE), queries, first, second, None, height, (segments, SEGMENT, half, 0))
+    for index in range(run.first_piece, run.end_piece):
+        piece = plan.pieces[index]
+        for offset in range(piece.height):
+            token, own = (piece.first_query + offset) // sharing, (piece.first_query + offset) % sharing
+            row = row_of(layer.qkv, (heads.queries + 2 * heads.keys) * heads.width, plan.rows[token])
+            source = at(row, (head * sharing + own) * segments * TILE)
+            copy_row(at(queries, (piece.place + offset) * LANES), TILE, source, TILE, heads.width)
 
-    for query in range(height):
-        newest = positions[rows[(start + query) // sharing]] - skipped * LANES
-        place = query * LANES
-        store(at(totals, place), _weigh(at(weights, place), at(scores, place), count, newest, window, heads.scale))
+    _score(scores, queries, run.height, keys, heads, shared_table, 0, shared)
+    for index in range(run.first_piece, run.end_piece):
+        piece = plan.pieces[index]
+        place, count = piece.place * LANES, piece.blocks - skipped
+        own_table = at(table, piece.table_start)
+        _score(at(scores, place), at(queries, place), piece.height, keys, heads, own_table, shared, count)
+        for offset in range(piece.height):
+            newest = plan.positions[plan.rows[(piece.first_query + offset) // sharing]] - skipped * LANES
+            place = (piece.place + offset) * LANES
+            added = _weigh(at(weights, place), at(scores, place), count, newest, layer.window, heads.scale)
+            store(at(totals, place), added)
 
     for panel in range(heads.width // PANEL):
-        values = at(keys, half + panel * 2 * SEGMENT)
-        multiply(sums, weights, values, at(values, SEGMENT), blocks, height, (count, stride, half, 0))
-        for query in range(height):
-            token, own = (start + query) // sharing, head * sharing + (start + query) % sharing
-            target = at(row_of(out, heads.queries * heads.width, token), (own * segments + 2 * panel) * TILE)
-            share = splat(1) / load(at(totals, query * LANES))
-            store(target, load(at(sums, query * LANES)) * share)
-            store(at(target, TILE), load(at(sums, TILE + query * LANES)) * share)
+        low = at(keys, half + panel * 2 * SEGMENT)
+        high = at(low, SEGMENT)
+        multiply(sums, False, weights, run.height, low, high, shared_table, Walk(shared, stride, half, 0))
+        for index in range(run.first_piece, run.end_piece):
+            piece = plan.pieces[index]
+            place, walk = piece.place * LANES, Walk(piece.blocks - skipped - shared, stride, half, 0)
+            own_weights, own_table = at(weights, shared * TILE + place), at(table, piece.table_start + shared)
+            multiply(at(sums, place), True, own_weights, piece.height, low, high, own_table, walk)
+            _write_panel(layer, piece, head, panel, at(sums, place), at(totals, place))
 
 
 @kernel
-def _weigh(weights: Any, scores: Any, count: int, newest: int, window: int, scale: float) -> Any:
+def _score(
+    scores: Pointer, queries: Pointer, height: int, keys: Pointer, heads: Heads, table: Pointer, start: int, end: int
+) -> None:
+    """Reading keys fetches the values behind them, and reading those fetches the next head's keys."""
+    half = heads.width * LANES
+    stride, walk = heads.keys * 2 * half, Walk(heads.width // LANES, SEGMENT, half, 0)
+    for block in range(start, end, 2):
+        first, second = at(keys, table[block] * stride), at(keys, table[min(block + 1, end - 1)] * stride)
+        multiply(at(scores, block * TILE), False, queries, height, first, second, None, walk)
+
+
+@kernel
+def _write_panel(layer: Layer, piece: Piece, head: int, panel: int, sums: Pointer, totals: Pointer) -> None:
+    heads = layer.heads
+    sharing, segments = heads.queries // heads.keys, heads.width // LANES
+    for offset in range(piece.height):
+        token, own = (piece.first_query + offset) // sharing, head * sharing + (piece.first_query + offset) % sharing
+        target = at(row_of(layer.out, heads.queries * heads.width, token), (own * segments + 2 * panel) * TILE)
+        share = splat(1) / load(at(totals, offset * LANES))
+        store(target, load(at(sums, offset * LANES)) * share)
+        store(at(target, TILE), load(at(sums, TILE + offset * LANES)) * share)
+
+
+@kernel
+def _weigh(weights: Pointer, scores: Pointer, count: int, newest: int, window: int, scale: float) -> Lanes:
     """The numerators of one query's softmax. Returns their sum."""
     hidden = splat(-np.inf)
     peak = hidden

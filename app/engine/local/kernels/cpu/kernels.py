@@ -17,13 +17,16 @@ from .tiles import PANEL, aligned
 
 
 class CpuKernels(TorchKernels):
+    def __init__(self, int8: bool = False) -> None:
+        self._int8 = int8
+
     def take_weights(self, model: nn.Module, called: list[nn.Module]) -> None:
-        if has_matrix_unit(next(model.parameters()).dtype):
+        if has_matrix_unit(next(model.parameters()).dtype) and not self._int8:
             return
         # A layer that is never called may still have its weight read.
         for module in called:
-            pack_linear(module)
-            pack_experts(module)
+            pack_linear(module, self._int8)
+            pack_experts(module, self._int8)
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()  # lets go of the mapped checkpoint
 

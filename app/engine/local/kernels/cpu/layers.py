@@ -1,56 +1,53 @@
 """Linear layers and mixtures of experts on the compiled product."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .products import PLAIN, pack, product, storage_dtype
+from ..batch import Indices
+from .packing import Matrices, empty_matrices, pack, storage_dtype
+from .products import PLAIN, Scratch, Target, product
 from .rows import copy_row
-from .simd import LANES, kernel, pointer
-from .team import claim_rows, entry_point, join, launch, team_size
-from .tiles import PANEL, ROWS, TILE, aligned, element_type, elements, round_up, row_of
+from .simd import LANES, pointer
+from .team import Member, claim_rows, entry_point, team_size
+from .tiles import GROUP, ROWS, TILE, Elements, aligned, elements, round_up, row_of
 
 
 class _Work(NamedTuple):
-    weights: Any  # [matrices, packed]
-    biases: Any  # [matrices, columns]
-    inputs: Any  # [rows, width]
-    sources: Any  # for each row of `out`, its row of `inputs`
-    ends: Any  # for each matrix, where its rows of `out` end
-    out: Any
-    tiled: Any
-    sums: Any  # for each thread
+    matrices: Matrices
+    inputs: Elements  # [rows, width]
+    sources: Indices  # for each row of `out`, its row of `inputs`
+    ends: Indices  # for each matrix, where its rows of `out` end
+    out: Elements
+    tiled: Elements
+    room: Scratch
 
 
 class PackedMatrices:
-    """Matrices of one shape, each [outputs, inputs]."""
+    """Matrices of one shape, each [outputs, inputs]. With `int8` they are rounded, if the inputs make whole groups."""
 
-    def __init__(self, weights: Sequence[Tensor], biases: Tensor | None) -> None:
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, int8: bool = False) -> None:
         self._outputs, inputs = weights[0].shape
-        columns, stored = round_up(self._outputs, PANEL), storage_dtype(list(weights))
-        self._weights = aligned(len(weights), columns * inputs, dtype=element_type(stored))
-        for weight, packed in zip(weights, self._weights, strict=True):
-            pack(weight, stored, packed)
-        self._biases = aligned(len(weights), columns)
-        if biases is not None:
-            self._biases[:, : self._outputs] = biases.float().numpy()
-        self._sums = aligned(team_size(), 2 * TILE)
+        self._int8 = int8 and inputs % GROUP == 0
+        stored = torch.int8 if self._int8 else storage_dtype(weights)
+        self._matrices = empty_matrices(len(weights), self._outputs, inputs, stored)
+        for index, weight in enumerate(weights):
+            pack(self._matrices, index, weight, None if biases is None else biases[index])
+        self._room = Scratch(aligned(team_size(), 2 * TILE), np.empty(0, np.int16), np.empty(0, np.float32))
 
-    def __call__(self, inputs: Tensor, sources: NDArray[np.int64], ends: NDArray[np.int64]) -> Tensor:
+    def __call__(self, inputs: Tensor, sources: Indices, ends: Indices) -> Tensor:
         """Rows `sources` of `inputs`, each run of them times its own matrix."""
-        out = inputs.new_empty(len(sources), self._biases.shape[1])
-        tiled = inputs.new_empty(round_up(len(sources), ROWS), inputs.shape[1])
-        buffers = elements(out), elements(tiled), self._sums
-        launch(
-            _products, len(self._sums), _Work(self._weights, self._biases, elements(inputs), sources, ends, *buffers)
-        )
+        out = inputs.new_empty(len(sources), self._matrices.biases.shape[1])
+        tiled, room = inputs.new_empty(round_up(len(sources), ROWS), inputs.shape[1]), self._room
+        if self._int8:
+            room = Scratch(room.sums, np.empty(tiled.numel(), np.int16), np.empty(len(tiled) * LANES, np.float32))
+        work = _Work(self._matrices, elements(inputs), sources, ends, elements(out), elements(tiled), room)
+        _products(len(room.sums), work)
         return out[:, : self._outputs]
 
     def linear(self, inputs: Tensor) -> Tensor:
@@ -59,15 +56,15 @@ class PackedMatrices:
         return output.contiguous().view(*inputs.shape[:-1], self._outputs)
 
 
-def pack_linear(module: Any) -> None:
+def pack_linear(module: Any, int8: bool) -> None:
     if type(module) in (nn.Linear, Conv1D):
         weight = module.weight.T if type(module) is Conv1D else module.weight
         if weight.shape[1] % LANES == 0:
-            module.forward = PackedMatrices([weight], module.bias).linear
+            module.forward = PackedMatrices([weight], None if module.bias is None else [module.bias], int8).linear
             module.weight = nn.Parameter(weight.new_empty(0))  # models ask it for their dtype and device
 
 
-def pack_experts(module: Any) -> None:
+def pack_experts(module: Any, int8: bool) -> None:
     """For the experts that transformers stacks in one tensor for each product."""
     if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
         return
@@ -76,7 +73,7 @@ def pack_experts(module: Any) -> None:
     if not any(stack.shape[2] % LANES for stack in stacks):
         biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
         activation = module._apply_gate if module.has_gate else module.act_fn
-        up, down = map(PackedMatrices, map(list, stacks), biases)
+        up, down = (PackedMatrices(list(stack), bias, int8) for stack, bias in zip(stacks, biases, strict=True))
         module.forward = partial(_experts, len(stacks[0]), activation, up, down)
         for name in names:
             setattr(module, name, nn.Parameter(stacks[0].new_empty(0)))
@@ -84,7 +81,7 @@ def pack_experts(module: Any) -> None:
 
 def _experts(
     count: int,
-    activation: Any,
+    activation: Callable[[Tensor], Tensor],
     up: PackedMatrices,
     down: PackedMatrices,
     tokens: Tensor,
@@ -100,19 +97,13 @@ def _experts(
 
 
 @entry_point
-def _products(threads: int, board: Any, work: _Work) -> None:
-    for thread in prange(threads):
-        _multiply_runs(join(board, thread, threads), thread, work)
-
-
-@kernel
-def _multiply_runs(member: Any, thread: int, work: _Work) -> None:
+def _products(member: Member, work: _Work) -> None:
     width, tiled, start = work.inputs.shape[1], pointer(work.tiled), 0
-    for matrix in range(len(work.weights)):
+    for matrix in range(len(work.ends)):
         rows = work.ends[matrix] - start
         if rows:
             for row in claim_rows(member, rows):
                 copy_row(row_of(tiled, width, row), TILE, pointer(work.inputs[work.sources[start + row]]), LANES, width)
-            outputs, sums = (pointer(work.out[start]), tiled), pointer(work.sums[thread])
-            product(member, outputs, PLAIN, tiled, work.weights[matrix], work.biases[matrix], rows, sums)
+            target = Target(PLAIN, pointer(work.out[start]), tiled)
+            product(member, target, tiled, rows, work.matrices, matrix, work.room)
         start += rows

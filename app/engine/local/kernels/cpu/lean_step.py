@@ -1,122 +1,117 @@
 """A whole step of a Llama-like model in one compiled call. The residual stream stays in float32."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numba import prange
-
-from .attention import Heads, attend, store_kv
-from .products import ADD, GATE, PLAIN, SET, product
+from ..batch import Indices
+from . import attention, products
+from .attention import Heads, Layer, attend, store_kv
+from .attention_plan import Plan
+from .compiler import kernel
+from .packing import Matrices
+from .products import ADD, GATE, PLAIN, SET, Target, product
 from .rows import copy_row, normalise, normalise_row
-from .simd import LANES, at, kernel, load, pointer, store
-from .team import claim_rows, entry_point, join
-from .tiles import TILE, row_of
+from .simd import LANES, Pointer, at, load, pointer, store
+from .team import Member, claim_rows, entry_point
+from .tiles import TILE, Elements, Floats, row_of
 
 
-class Weights(NamedTuple):
-    """Arrays with one row per layer, but for the last four. Matrices are packed."""
-
-    attention_norm: Any
-    qkv: Any
-    qkv_bias: Any
-    head_norms: Any  # the queries', then the keys'; empty if the model has none
-    output: Any
-    output_bias: Any
-    mlp_norm: Any
-    gate_up: Any
-    gate_up_bias: Any
-    down: Any
-    down_bias: Any
-    windows: Any
-    embeddings: Any
-    final_norm: Any
-    head: Any
-    head_bias: Any
+class Model(NamedTuple):
+    heads: Heads
+    epsilon: float
+    embeddings: Elements
+    # One for each layer.
+    attention_norm: Floats
+    qkv: Matrices
+    head_norms: Floats  # the queries', then the keys'; empty if the model has none
+    windows: Indices
+    output: Matrices
+    mlp_norm: Floats
+    gate_up: Matrices
+    down: Matrices
+    # After the last layer.
+    final_norm: Floats
+    head: Matrices
 
 
 class Inputs(NamedTuple):
-    tokens: Any
-    positions: Any
-    table_starts: Any
-    slots: Any
-    table: Any
-    cos: Any
-    sin: Any
-    all_rows: Any
-    all_runs: Any
-    used_rows: Any  # the last layer's output is computed for these alone
-    used_runs: Any
-    state_rows: Any
-    states_in_used: Any
-    logits_in_used: Any
-    state_places: Any  # for each layer, and then BEFORE_NORM: its place in `states`, or -1
+    # One for each token.
+    tokens: Indices
+    slots: Indices
+    cos: Floats
+    sin: Floats
+    every: Plan
+    used: Plan  # the last layer's output is computed for its rows alone
+    state_rows: Indices
+    states_in_used: Indices
+    logits_in_used: Indices
+    state_places: Indices  # for each layer, and then BEFORE_NORM: its place in `states`, or -1
 
 
 class Memory(NamedTuple):
-    store: Any
-    residual: Any
-    used_residual: Any
-    qkv: Any
-    narrow: Any  # the left side of each product, in the model's precision
-    gated: Any
-    thread_floats: Any
-    thread_narrow: Any
-    states: Any
-    logits: Any
+    store: Elements  # [layers, blocks, one block]
+    # Tiled.
+    residual: Floats
+    used_residual: Floats
+    qkv: Floats
+    narrow: Elements  # the left side of each product, in the model's precision
+    gated: Elements
+    for_products: products.Scratch
+    for_attention: attention.Scratch
+    # The results.
+    states: Floats  # [layers asked for, state rows, width]
+    logits: Floats  # [logit rows, padded vocabulary]
+
+
+class Work(NamedTuple):
+    model: Model
+    inputs: Inputs
+    memory: Memory
 
 
 @entry_point
-def lean_step(threads: int, board: Any, heads: Heads, epsilon: float, w: Weights, step: Inputs, memory: Memory) -> None:
-    for thread in prange(threads):
-        _work(join(board, thread, threads), thread, heads, epsilon, w, step, memory)
-
-
-@kernel
-def _work(member: Any, thread: int, heads: Heads, epsilon: float, w: Weights, step: Inputs, memory: Memory) -> None:
-    depth, width = w.attention_norm.shape
-    qkv_width = w.qkv_bias.shape[1]
+def lean_step(member: Member, work: Work) -> None:
+    model, step, memory = work
+    depth, width = model.attention_norm.shape
+    heads, epsilon, qkv_width = model.heads, model.epsilon, model.qkv.biases.shape[1]
     residual, qkv = pointer(memory.residual), pointer(memory.qkv)
-    narrow, gated = pointer(memory.narrow), pointer(memory.gated)
-    room = pointer(memory.thread_floats[thread]), pointer(memory.thread_narrow[thread])
-    rows, runs = step.all_rows, step.all_runs
+    narrow, gated, room = pointer(memory.narrow), pointer(memory.gated), memory.for_products
+    plan, rows = step.every, len(step.tokens)
 
-    for row in claim_rows(member, len(rows)):
-        copy_row(row_of(residual, width, row), TILE, pointer(w.embeddings[step.tokens[row]]), LANES, width)
+    for row in claim_rows(member, rows):
+        copy_row(row_of(residual, width, row), TILE, pointer(model.embeddings[step.tokens[row]]), LANES, width)
 
     for layer in range(depth):
         _copy_states(member, memory.states, step.state_places[layer], residual, step.state_rows)
         layer_store = pointer(memory.store[layer])
-        normalise(member, narrow, residual, pointer(w.attention_norm[layer]), len(rows), width, epsilon)
-        product(member, (qkv, gated), SET, narrow, w.qkv[layer], w.qkv_bias[layer], len(rows), room[0])
-        for row in claim_rows(member, len(rows)):
+        normalise(member, narrow, residual, pointer(model.attention_norm[layer]), rows, width, epsilon)
+        product(member, Target(SET, qkv, gated), narrow, rows, model.qkv, layer, room)
+        for row in claim_rows(member, rows):
             qkv_row = row_of(qkv, qkv_width, row)
-            _rotate(qkv_row, heads, w.head_norms[layer], epsilon, pointer(step.cos[row]), pointer(step.sin[row]))
+            _rotate(qkv_row, heads, model.head_norms[layer], epsilon, pointer(step.cos[row]), pointer(step.sin[row]))
             store_kv(layer_store, heads, qkv_row, step.slots, row)
 
         if layer == depth - 1:
-            rows, runs, source, residual = step.used_rows, step.used_runs, residual, pointer(memory.used_residual)
-            for row in claim_rows(member, len(rows)):
-                copy_row(row_of(residual, width, row), TILE, row_of(source, width, rows[row]), TILE, width)
+            plan, rows, source, residual = step.used, len(step.used.rows), residual, pointer(memory.used_residual)
+            for row in claim_rows(member, rows):
+                copy_row(row_of(residual, width, row), TILE, row_of(source, width, plan.rows[row]), TILE, width)
 
-        plan = rows, runs, pointer(step.positions), pointer(step.table_starts), pointer(step.table)
-        attend(member, narrow, qkv, layer_store, heads, w.windows[layer], plan, room)
-        outputs = residual, gated
-        product(member, outputs, ADD, narrow, w.output[layer], w.output_bias[layer], len(rows), room[0])
-        normalise(member, narrow, residual, pointer(w.mlp_norm[layer]), len(rows), width, epsilon)
-        product(member, outputs, GATE, narrow, w.gate_up[layer], w.gate_up_bias[layer], len(rows), room[0])
-        product(member, outputs, ADD, gated, w.down[layer], w.down_bias[layer], len(rows), room[0])
+        attend(member, Layer(narrow, qkv, layer_store, heads, model.windows[layer]), plan, memory.for_attention)
+        product(member, Target(ADD, residual, gated), narrow, rows, model.output, layer, room)
+        normalise(member, narrow, residual, pointer(model.mlp_norm[layer]), rows, width, epsilon)
+        product(member, Target(GATE, residual, gated), narrow, rows, model.gate_up, layer, room)
+        product(member, Target(ADD, residual, gated), gated, rows, model.down, layer, room)
 
     _copy_states(member, memory.states, step.state_places[depth + 1], residual, step.states_in_used)
-    final_norm, scored = pointer(w.final_norm), len(step.logits_in_used)
-    for row in claim_rows(member, len(rows)):
-        normalise_row(row_of(qkv, width, row), TILE, row_of(residual, width, row), final_norm, width, epsilon)
+    normalise(member, qkv, residual, pointer(model.final_norm), rows, width, epsilon)
     _copy_states(member, memory.states, step.state_places[depth], qkv, step.states_in_used)
+    scored = len(step.logits_in_used)
     for row in claim_rows(member, scored):
         copy_row(row_of(narrow, width, row), TILE, row_of(qkv, width, step.logits_in_used[row]), TILE, width)
-    product(member, (pointer(memory.logits), gated), PLAIN, narrow, w.head, w.head_bias, scored, room[0])
+    product(member, Target(PLAIN, pointer(memory.logits), gated), narrow, scored, model.head, 0, room)
 
 
 @kernel
-def _copy_states(member: Any, states: Any, place: int, source: Any, rows: Any) -> None:
+def _copy_states(member: Member, states: Floats, place: int, source: Pointer, rows: Indices) -> None:
     if place < 0:
         return
     width = states.shape[2]
@@ -125,7 +120,7 @@ def _copy_states(member: Any, states: Any, place: int, source: Any, rows: Any) -
 
 
 @kernel
-def _rotate(qkv_row: Any, heads: Heads, norms: Any, epsilon: float, cos: Any, sin: Any) -> None:
+def _rotate(qkv_row: Pointer, heads: Heads, norms: Floats, epsilon: float, cos: Pointer, sin: Pointer) -> None:
     """The norm of each query and key head, if the model has one, and then the rotary embedding, in place."""
     half = heads.width // (2 * LANES)
     for head in range(heads.queries + heads.keys):

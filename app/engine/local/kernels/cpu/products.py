@@ -1,86 +1,129 @@
-"""Matrix products against weights laid out once as strips."""
+"""Matrix products of tiled rows and packed weights."""
 
-from typing import Any
+from typing import NamedTuple
 
-import torch
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn.functional import pad
 
-from .simd import LANES, at, exp, kernel, load, pointer, splat, store
-from .team import claim
-from .tiles import PANEL, ROWS, SEGMENT, TILE, as_tensor, multiply
+from .compiler import Definition, kernel
+from .inner_loop import Walk, multiply
+from .packing import Matrices
+from .simd import (
+    LANES,
+    Lanes,
+    Pointer,
+    at,
+    emitting,
+    exp,
+    fma,
+    item_bytes,
+    largest,
+    load,
+    maximum,
+    pointer,
+    splat,
+    store,
+    total,
+)
+from .team import Member, claim, claim_rows
+from .tiles import GROUP, PANEL, ROWS, TILE, Floats, row_of
 
 # What becomes of a finished tile.
 SET, ADD, GATE, PLAIN = range(4)
 
 _BLOCK_TILES = 16  # row tiles that stay in cache while the weights stream past
-_PACKED_AT_ONCE = 4096  # outputs; a whole vocabulary would take two more copies of it
 _NEAR_BYTES = 4096  # with one tile, fetch only just ahead
+_LARGEST_INT16 = 32767
 
 
-def storage_dtype(weights: list[Tensor]) -> torch.dtype:
-    """bfloat16 if that loses nothing, as for most checkpoints: half the memory to read, whatever the arithmetic."""
-    exact = all(w.dtype == torch.bfloat16 or torch.equal(w.bfloat16().to(w.dtype), w) for w in weights)
-    return torch.bfloat16 if exact else torch.float32
+class Target(NamedTuple):
+    finish: int
+    out: Pointer  # SET and ADD write it tiled, and PLAIN row by row
+    gated: Pointer  # GATE writes silu(gate) * up here, tiled
 
 
-def pack(weight: Tensor, dtype: torch.dtype, into: NDArray[Any]) -> None:
-    """[outputs, inputs] as [panel][segment][2 strips], with outputs padded to whole panels."""
-    inputs, pair = weight.shape[1], 2 if dtype == torch.bfloat16 else 1
-    for part, place in zip(weight.split(_PACKED_AT_ONCE), as_tensor(into).split(_PACKED_AT_ONCE * inputs), strict=True):
-        padded = pad(part.to(dtype), (0, 0, 0, -len(part) % PANEL))
-        split = padded.reshape(-1, 2, LANES, inputs // LANES, LANES // pair, pair).permute(0, 3, 1, 4, 2, 5)
-        place.view(split.shape).copy_(split)
-
-
-def interleave(gate: Tensor, up: Tensor) -> Tensor:
-    """Sixteen outputs of each in turn, so that one panel holds both halves of a gated activation."""
-    return torch.stack([gate.unflatten(0, (-1, LANES)), up.unflatten(0, (-1, LANES))], 1).flatten(0, 2)
+class Scratch(NamedTuple):
+    sums: Floats  # [threads, 2 tiles]
+    # For int8 weights: the left side in int16, and each row's scale, in every lane.
+    integers: NDArray[np.int16]
+    scales: Floats
 
 
 @kernel
-def product(member: Any, outputs: Any, finish: int, left: Any, weights: Any, bias: Any, rows: int, sums: Any) -> None:
-    """A tiled `left` times packed weights, plus a bias.
+def product(
+    member: Member, target: Target, left: Pointer, rows: int, matrices: Matrices, index: int, room: Scratch
+) -> None:
+    """A tiled `left` times one of the matrices, plus its bias."""
+    _, panels, segments, stride = matrices.weights.shape
+    weights, biases = pointer(matrices.weights[index]), pointer(matrices.biases[index])
+    sums, scales = pointer(room.sums[member.number]), pointer(room.scales)
+    quantized = item_bytes(weights) == 1
+    inputs, panel_size = segments * (GROUP if quantized else LANES), segments * stride
+    if quantized:
+        for row in claim_rows(member, rows):
+            integers = at(pointer(room.integers), row // ROWS * ROWS * inputs + row % ROWS * GROUP)
+            _quantize_row(integers, at(scales, row * LANES), row_of(left, inputs, row), inputs)
+    operand = _operand(weights, left, pointer(room.integers))
 
-    `outputs` is a float32 target and one of the type of `left`. SET and ADD write the first, tiled, and PLAIN
-    writes it row by row. GATE writes silu(gate) * up to the second.
-    """
-    inputs, columns = len(weights) // len(bias), len(bias)
-    tiles, panels = (rows + ROWS - 1) // ROWS, columns // PANEL
+    tiles = (rows + ROWS - 1) // ROWS
     blocks = (tiles + _BLOCK_TILES - 1) // _BLOCK_TILES
-    runs = min(panels, member[2])  # the weights stream from memory, which long runs do best
+    runs = min(panels, member.threads)  # the weights stream from memory, which long runs do best
     for part in claim(member, blocks * runs):
         block, run = part // runs, part % runs
         first, count = tiles * block // blocks, tiles * (block + 1) // blocks - tiles * block // blocks
         for panel in range(panels * run // runs, panels * (run + 1) // runs):
-            strip = at(pointer(weights), panel * PANEL * inputs)
+            strip = at(weights, panel * panel_size)
             for tile in range(first, first + count):
                 # Each tile fetches its share of the next panel, so that memory is busy all the time.
-                ahead = PANEL * inputs + PANEL * inputs * (tile - first) // count
-                drift = 2 * SEGMENT // count - 2 * SEGMENT
+                ahead = panel_size + panel_size * (tile - first) // count
                 if count == 1:
-                    ahead = _NEAR_BYTES // weights.itemsize
-                height = min(ROWS, rows - tile * ROWS)
-                walk = (inputs // LANES, 2 * SEGMENT, ahead, drift)
-                multiply(sums, at(left, tile * ROWS * inputs), strip, at(strip, SEGMENT), None, height, walk)
-                _finish(outputs, finish, sums, at(pointer(bias), panel * PANEL), tile, height, panel, columns)
+                    ahead = _NEAR_BYTES // item_bytes(weights)
+                height, walk = min(ROWS, rows - tile * ROWS), Walk(segments, stride, ahead, stride // count - stride)
+                source = at(operand, tile * ROWS * inputs)
+                multiply(sums, False, source, height, strip, at(strip, stride // 2), None, walk)
+                for row in range(height):
+                    scale = load(at(scales, (tile * ROWS + row) * LANES)) if quantized else splat(1)
+                    low = fma(load(at(sums, row * LANES)), scale, load(at(biases, panel * PANEL)))
+                    high = fma(load(at(sums, TILE + row * LANES)), scale, load(at(biases, panel * PANEL + LANES)))
+                    _finish(target, low, high, tile, row, panel, panels * PANEL)
 
 
 @kernel
-def _finish(outputs: Any, finish: int, sums: Any, bias: Any, tile: int, height: int, panel: int, columns: int) -> None:
-    floats, gated = outputs
-    first_bias, second_bias = load(bias), load(at(bias, LANES))
-    for row in range(height):
-        first, second = load(at(sums, row * LANES)) + first_bias, load(at(sums, TILE + row * LANES)) + second_bias
-        if finish == GATE:
-            value = first * second / (splat(1) + exp(splat(0) - first))
-            store(at(gated, tile * ROWS * columns // 2 + panel * TILE + row * LANES), value)
-            continue
-        place, step = at(floats, tile * ROWS * columns + panel * 2 * TILE + row * LANES), TILE
-        if finish == PLAIN:
-            place, step = at(floats, (tile * ROWS + row) * columns + panel * PANEL), LANES
-        if finish == ADD:
-            first, second = first + load(place), second + load(at(place, step))
-        store(place, first)
-        store(at(place, step), second)
+def _finish(target: Target, low: Lanes, high: Lanes, tile: int, row: int, panel: int, columns: int) -> None:
+    """One row of one panel."""
+    if target.finish == GATE:
+        value = low * high / (splat(1) + exp(splat(0) - low))
+        store(at(target.gated, tile * ROWS * columns // 2 + panel * TILE + row * LANES), value)
+        return
+    place, step = at(target.out, tile * ROWS * columns + panel * 2 * TILE + row * LANES), TILE
+    if target.finish == PLAIN:
+        place, step = at(target.out, (tile * ROWS + row) * columns + panel * PANEL), LANES
+    if target.finish == ADD:
+        low, high = low + load(place), high + load(at(place, step))
+    store(place, low)
+    store(at(place, step), high)
+
+
+@kernel
+def _quantize_row(integers: Pointer, scale: Pointer, source: Pointer, width: int) -> None:
+    """16 bits, since a row's few large values would leave too little of 8 for the others."""
+    peak, not_finite = splat(1e-30), splat(0)
+    for segment in range(width // LANES):
+        value = load(at(source, segment * TILE))
+        peak, not_finite = maximum(peak, maximum(value, splat(0) - value)), fma(value, splat(0), not_finite)
+    step = largest(peak) / splat(_LARGEST_INT16)
+    store(scale, step + total(not_finite))  # integers cannot hold a NaN, so the scale does
+    steps_per_unit = splat(1) / step
+    for segment in range(width // LANES):
+        place = at(integers, segment // 2 * 2 * TILE + segment % 2 * LANES)
+        store(place, load(at(source, segment * TILE)) * steps_per_unit)
+
+
+@intrinsic
+def _operand(_: object, weights: types.CPointer, floats: types.CPointer, integers: types.CPointer) -> Definition:
+    """`integers` for int8 weights, and else `floats`. A kernel's own `if` cannot choose between types."""
+    if weights.dtype == types.int8:
+        return integers(weights, floats, integers), emitting(lambda builder, *values: values[2])
+    return floats(weights, floats, integers), emitting(lambda builder, *values: values[1])

@@ -4,41 +4,43 @@ A head's memory lies as [value width / PANEL][key width][PANEL]. Its columns do 
 nearest cache while all of a chunk's tokens pass, and the plain recurrence serves for prefill too.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from numba import prange
 from torch import Tensor
 
-from ..batch import PackedBatch
-from .simd import LANES, at, exp, fma, kernel, load, pointer, splat, store, total
-from .team import claim, entry_point, join, launch, team_size
-from .tiles import PANEL, elements
+from ..batch import Indices, PackedBatch
+from .compiler import kernel
+from .simd import LANES, Lanes, Pointer, at, exp, fma, load, pointer, splat, store, total
+from .team import Member, claim, entry_point, team_size
+from .tiles import PANEL, Elements, Floats, elements
 
 
 class _Chunks(NamedTuple):
-    first_rows: Any
-    counts: Any
-    slots: Any
+    first_rows: Indices
+    counts: Indices
+    slots: Indices
 
 
 class _Convolution(NamedTuple):
-    windows: Any  # [slots, taps - 1, channels], the oldest input first
-    inputs: Any  # [tokens, channels]
-    weight: Any  # [taps, channels]
-    bias: Any
+    chunks: _Chunks
+    windows: Floats  # [slots, taps - 1, channels], the oldest input first
+    inputs: Elements  # [tokens, channels]
+    weight: Floats  # [taps, channels]
+    bias: Floats
     silu: bool
-    out: Any
+    out: Elements
 
 
 class _Recurrence(NamedTuple):
-    memories: Any  # [slots, heads, key width, value width], ordered as above
-    query: Any  # [tokens, key heads, key width]
-    key: Any
-    value: Any  # [tokens, heads, value width]
-    decay: Any  # [tokens, heads]
-    beta: Any
-    out: Any
+    chunks: _Chunks
+    memories: Floats  # [slots, heads, key width, value width], ordered as above
+    query: Floats  # [tokens, key heads, key width]
+    key: Floats
+    value: Floats  # [tokens, heads, value width]
+    decay: Floats  # [tokens, heads]
+    beta: Floats
+    out: Floats
     corrects: bool  # the delta rule
 
 
@@ -47,8 +49,8 @@ def convolve(
 ) -> Tensor:
     out = inputs.new_empty(inputs.shape)
     taps, offsets = elements(weight.T.float()), elements(torch.zeros(len(weight)) if bias is None else bias.float())
-    work = _Convolution(states.numpy(), elements(inputs), taps, offsets, silu, elements(out))
-    launch(_convolve, team_size(), _Chunks(batch.first_rows, batch.counts, batch.state_slots), work)
+    chunks = _Chunks(batch.first_rows, batch.counts, batch.state_slots)
+    _convolve(team_size(), _Convolution(chunks, states.numpy(), elements(inputs), taps, offsets, silu, elements(out)))
     return out
 
 
@@ -63,19 +65,14 @@ def recur(
 ) -> Tensor:
     out = value.new_empty(value.shape)
     tensors = query, key, value, log_decay.exp(), log_decay if beta is None else beta, out
-    work = _Recurrence._make([states.numpy(), *map(elements, tensors), beta is not None])
-    launch(_recur, team_size(), _Chunks(batch.first_rows, batch.counts, batch.state_slots), work)
+    chunks = _Chunks(batch.first_rows, batch.counts, batch.state_slots)
+    _recur(team_size(), _Recurrence._make([chunks, states.numpy(), *map(elements, tensors), beta is not None]))
     return out
 
 
 @entry_point
-def _convolve(threads: int, board: Any, chunks: _Chunks, work: _Convolution) -> None:
-    for thread in prange(threads):
-        _convolve_chunks(join(board, thread, threads), threads, chunks, work)
-
-
-@kernel
-def _convolve_chunks(member: Any, threads: int, chunks: _Chunks, work: _Convolution) -> None:
+def _convolve(member: Member, work: _Convolution) -> None:
+    chunks, threads = work.chunks, member.threads
     _, held, channels = work.windows.shape
     segments = channels // LANES
     for part in claim(member, len(chunks.counts) * threads):
@@ -101,7 +98,7 @@ def _convolve_chunks(member: Any, threads: int, chunks: _Chunks, work: _Convolut
 
 
 @kernel
-def _input(window: Any, inputs: Any, held: int, place: int, channels: int, channel: int) -> Any:
+def _input(window: Pointer, inputs: Pointer, held: int, place: int, channels: int, channel: int) -> Lanes:
     """Of the window and the chunk, laid end to end."""
     if place < held:
         return load(at(window, place * channels + channel))
@@ -109,13 +106,8 @@ def _input(window: Any, inputs: Any, held: int, place: int, channels: int, chann
 
 
 @entry_point
-def _recur(threads: int, board: Any, chunks: _Chunks, work: _Recurrence) -> None:
-    for thread in prange(threads):
-        _recur_chunks(join(board, thread, threads), chunks, work)
-
-
-@kernel
-def _recur_chunks(member: Any, chunks: _Chunks, work: _Recurrence) -> None:
+def _recur(member: Member, work: _Recurrence) -> None:
+    chunks = work.chunks
     _, heads, key_width, value_width = work.memories.shape
     for part in claim(member, len(chunks.counts) * heads):
         chunk, head = part // heads, part % heads
@@ -126,7 +118,7 @@ def _recur_chunks(member: Any, chunks: _Chunks, work: _Recurrence) -> None:
 
 
 @kernel
-def _advance(panel: Any, work: _Recurrence, row: int, head: int, column: int) -> None:
+def _advance(panel: Pointer, work: _Recurrence, row: int, head: int, column: int) -> None:
     """One token on one panel. The query reads the old memory beside the key, and is then corrected for the write."""
     heads, key_width = work.memories.shape[1], work.memories.shape[2]
     shared = head * work.key.shape[1] // heads

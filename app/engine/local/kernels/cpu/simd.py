@@ -1,149 +1,182 @@
-"""Sixteen float32 lanes as one numba value, and pointers to load them from. bfloat16 is held as uint16."""
+"""Sixteen float32 lanes as one value, and pointers to load them from. bfloat16 is held as uint16.
+
+An intrinsic's parameters are the types of its arguments, after one that numba fills in.
+"""
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
+
+from .compiler import Definition, Emitter, call
 
 LANES = 16
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
+_ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in its low bits
 
-# For functions that only other kernels call: no reference counts, no Python wrapper.
-kernel = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+_Combine = Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
 
 
-class _Lanes(types.Type):
+class Pointer(Protocol):
+    """The address of an array's element, inside a kernel. Nothing checks its bounds."""
+
+    def __getitem__(self, index: int) -> int: ...
+    def __setitem__(self, index: int, value: int) -> None: ...
+
+
+class Lanes(Protocol):
+    """Sixteen float32 values, inside a kernel: one register with AVX-512, and two with AVX2."""
+
+    def __add__(self, other: "Lanes") -> "Lanes": ...
+    def __sub__(self, other: "Lanes") -> "Lanes": ...
+    def __mul__(self, other: "Lanes") -> "Lanes": ...
+    def __truediv__(self, other: "Lanes") -> "Lanes": ...
+
+
+class _LanesType(types.Type):
     def __init__(self) -> None:
         super().__init__(name="Lanes")
 
 
-_lanes = _Lanes()
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+_lanes = _LanesType()
+register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
-def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+def emitting(write: Callable[..., ir.Value | None]) -> Emitter:
+    """For instructions that depend only on a builder and the arguments' values."""
+    return lambda context, builder, signature, values: write(builder, *values)
 
 
-def broadcast(builder: Any, scalar: Any) -> Any:
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, WORDS(0))
 
 
-def _load(builder: Any, address: Any, vector: Any) -> Any:
-    return builder.load(builder.bitcast(address, vector.as_pointer()), align=2)
+def read(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
 
 
-def _rounded(builder: Any, value: Any, element: Any) -> Any:
-    """Lanes as the elements of an array: float32 as it is, bfloat16 rounded to the nearest, ties to even."""
+def write(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=2)
+
+
+def read_bfloat16(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.shl(builder.zext(read(builder, address, _HALVES), WORDS), WORDS(16)), FLOATS)
+
+
+def multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, addend: ir.Value) -> ir.Value:
+    return call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, addend)
+
+
+def _rounded(builder: ir.IRBuilder, value: ir.Value, element: types.Type) -> ir.Value:
+    """Lanes as the elements of an array: float32 as it is, bfloat16 and int16 to the nearest, ties to even."""
     if element == types.float32:
         return value
+    if element == types.int16:
+        return builder.trunc(builder.bitcast(builder.fadd(value, FLOATS(_ROUNDER)), WORDS), _HALVES)
     bits = builder.bitcast(value, WORDS)
     odd = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(1))
     return builder.trunc(builder.lshr(builder.add(bits, builder.add(odd, WORDS(0x7FFF))), WORDS(16)), _HALVES)
 
 
 @intrinsic
-def pointer(_: Any, array: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def pointer(_: object, array: types.Array) -> Definition:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> ir.Value:
         return context.make_array(array)(context, builder, values[0]).data
 
     return types.CPointer(array.dtype)(array), emit
 
 
 @intrinsic
-def at(_: Any, address: Any, elements: Any) -> Any:
-    return address(address, types.int64), lambda context, builder, signature, v: builder.gep(v[0], [v[1]])
+def at(_: object, address: types.CPointer, elements: types.Integer) -> Definition:
+    return address(address, types.int64), emitting(lambda builder, start, offset: builder.gep(start, [offset]))
 
 
 @intrinsic
-def item_bytes(_: Any, address: Any) -> Any:
+def item_bytes(_: object, address: types.CPointer) -> Definition:
+    """A constant, so a branch on it costs nothing."""
     return types.int64(address), lambda *_: ir.IntType(64)(address.dtype.bitwidth // 8)
 
 
 @intrinsic
-def load(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if address.dtype == types.float32:
-            return _load(builder, values[0], FLOATS)
-        return builder.bitcast(builder.shl(builder.zext(_load(builder, values[0], _HALVES), WORDS), WORDS(16)), FLOATS)
-
-    return _lanes(address), emit
+def load(_: object, address: types.CPointer) -> Definition:
+    if address.dtype == types.float32:
+        return _lanes(address), emitting(lambda builder, place: read(builder, place, FLOATS))
+    return _lanes(address), emitting(read_bfloat16)
 
 
 @intrinsic
-def store(_: Any, address: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        elements = _rounded(builder, values[1], address.dtype)
-        builder.store(elements, builder.bitcast(values[0], elements.type.as_pointer()), align=2)
+def store(_: object, address: types.CPointer, value: types.Type) -> Definition:
+    def emit(builder: ir.IRBuilder, place: ir.Value, lanes: ir.Value) -> None:
+        write(builder, place, _rounded(builder, lanes, address.dtype))
 
-    return types.void(address, _lanes), emit
+    return types.void(address, _lanes), emitting(emit)
 
 
 @intrinsic
-def scatter(_: Any, address: Any, pair_stride: Any, odd_stride: Any, value: Any) -> Any:
-    """SequenceGroup i goes to element (i // 2) * pair_stride + (i % 2) * odd_stride."""
+def scatter(
+    _: object, address: types.CPointer, pair_stride: types.Integer, odd_stride: types.Integer, value: types.Type
+) -> Definition:
+    """Lane i goes to element (i // 2) * pair_stride + (i % 2) * odd_stride."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        elements = _rounded(builder, values[3], address.dtype)
+    def emit(builder: ir.IRBuilder, start: ir.Value, pair: ir.Value, odd: ir.Value, lanes: ir.Value) -> None:
+        elements = _rounded(builder, lanes, address.dtype)
         for lane in range(LANES):
-            place = builder.gep(values[0], [builder.mul(values[1], values[1].type(lane // 2))])
-            place = builder.gep(place, [values[2]]) if lane % 2 else place
+            place = builder.gep(start, [builder.mul(pair, pair.type(lane // 2))])
+            place = builder.gep(place, [odd]) if lane % 2 else place
             builder.store(builder.extract_element(elements, ir.IntType(32)(lane)), place)
 
-    return types.void(address, types.int64, types.int64, _lanes), emit
+    return types.void(address, types.int64, types.int64, _lanes), emitting(emit)
 
 
 @intrinsic
-def splat(_: Any, scalar: Any) -> Any:
-    return _lanes(types.float32), lambda context, builder, signature, values: broadcast(builder, values[0])
+def splat(_: object, scalar: types.Number) -> Definition:
+    return _lanes(types.float32), emitting(broadcast)
 
 
 @intrinsic
-def keep_lanes(_: Any, value: Any, first: Any, last: Any, fill: Any) -> Any:
+def keep_lanes(_: object, value: types.Type, first: types.Integer, last: types.Integer, fill: types.Type) -> Definition:
     """Lanes `first` to `last`, both included, of `value`, and the others of `fill`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        lane = WORDS(list(range(LANES)))
-        low, high = (broadcast(builder, bound) for bound in values[1:3])
+    def emit(builder: ir.IRBuilder, kept: ir.Value, low: ir.Value, high: ir.Value, others: ir.Value) -> ir.Value:
+        lane, low, high = WORDS(list(range(LANES))), broadcast(builder, low), broadcast(builder, high)
         inside = builder.and_(builder.icmp_signed(">=", lane, low), builder.icmp_signed("<=", lane, high))
-        return builder.select(inside, values[0], values[3])
+        return builder.select(inside, kept, others)
 
-    return _lanes(_lanes, types.int32, types.int32, _lanes), emit
+    return _lanes(_lanes, types.int32, types.int32, _lanes), emitting(emit)
 
 
-def _larger(builder: Any, left: Any, right: Any) -> Any:
+def _larger(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
     """`right` if either is NaN."""
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
-def _elementwise(combine: Callable[..., Any]) -> Any:
+def _elementwise(combine: _Combine) -> Callable[[Lanes, Lanes], Lanes]:
     @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        return _lanes(_lanes, _lanes), lambda context, builder, signature, values: combine(builder, *values)
+    def apply(_: object, left: types.Type, right: types.Type) -> Definition:
+        return _lanes(_lanes, _lanes), emitting(combine)
 
     return apply
 
 
-def _reduction(combine: Callable[..., Any]) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value = values[0]
+def _reduction(combine: _Combine) -> Callable[[Lanes], Lanes]:
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         for distance in (8, 4, 2, 1):
             partners = WORDS([lane ^ distance for lane in range(LANES)])
             value = combine(builder, value, builder.shuffle_vector(value, value, partners))
         return value
 
     @intrinsic
-    def apply(_: Any, value: Any) -> Any:
-        return _lanes(_lanes), emit
+    def apply(_: object, value: types.Type) -> Definition:
+        return _lanes(_lanes), emitting(emit)
 
     return apply
 
@@ -155,40 +188,36 @@ largest = _reduction(_larger)
 
 
 @intrinsic
-def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
-    return _lanes(_lanes, _lanes, _lanes), lambda c, builder, s, v: call(builder, "llvm.fmuladd.v16f32", FLOATS, *v)
+def fma(_: object, left: types.Type, right: types.Type, addend: types.Type) -> Definition:
+    return _lanes(_lanes, _lanes, _lanes), emitting(multiply_add)
 
 
 @intrinsic
-def sqrt(_: Any, value: Any) -> Any:
-    return _lanes(_lanes), lambda context, builder, signature, v: call(builder, "llvm.sqrt.v16f32", FLOATS, v[0])
+def sqrt(_: object, value: types.Type) -> Definition:
+    return _lanes(_lanes), emitting(lambda builder, lanes: call(builder, "llvm.sqrt.v16f32", FLOATS, lanes))
 
 
 @intrinsic
-def exp(_: Any, value: Any) -> Any:
+def exp(_: object, value: types.Type) -> Definition:
     """2**n * e**r with |r| <= ln(2) / 2, to float32's last bit or two. 0 below -87.7, and NaN stays NaN."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def fma(left: Any, right: Any, addend: Any) -> Any:
-            return call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, addend)
-
-        x = _larger(builder, FLOATS(-88.0), values[0])
+    def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+        x = _larger(builder, FLOATS(-88.0), x)
         x = builder.select(builder.fcmp_ordered(">", x, FLOATS(88.0)), FLOATS(88.0), x)
-        # Adding this leaves n + 127, which is the exponent field of 2**n, in the low bits.
-        rounder = FLOATS(1.5 * 2**23 + 127)
-        shifted = fma(x, FLOATS(1 / math.log(2)), rounder)
+        rounder = FLOATS(_ROUNDER + 127)  # n + 127 is the exponent field of 2**n
+        shifted = multiply_add(builder, x, FLOATS(1 / math.log(2)), rounder)
         n = builder.fsub(shifted, rounder)
         coarse = 355 / 512  # ln(2) in few bits, so that n times it is exact
-        r = fma(n, FLOATS(coarse - math.log(2)), fma(n, FLOATS(-coarse), x))
+        r = multiply_add(builder, n, FLOATS(coarse - math.log(2)), multiply_add(builder, n, FLOATS(-coarse), x))
         series = FLOATS(1 / math.factorial(6))
         for power in reversed(range(6)):
-            series = fma(series, r, FLOATS(1 / math.factorial(power)))
+            series = multiply_add(builder, series, r, FLOATS(1 / math.factorial(power)))
         return builder.fmul(series, builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), FLOATS))
 
-    return _lanes(_lanes), emit
+    return _lanes(_lanes), emitting(emit)
 
 
-def _teach(operation: Callable[..., Any], instruction: Callable[..., Any]) -> None:
+def _teach(operation: Callable[..., object], instruction: _Combine) -> None:
     apply = _elementwise(instruction)
 
     @overload(operation)

@@ -1,0 +1,190 @@
+"""The one inner loop behind every product, attention's included: a tile times two strips."""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
+from numba.extending import intrinsic
+
+from .compiler import FEATURES, Definition, call, kernel
+from .simd import FLOATS, LANES, WORDS, Pointer, broadcast, multiply_add, read, read_bfloat16, write
+from .tiles import ROWS, SCALE_BYTES, TILE, WIDE
+
+_BFLOAT16_DOT = "+avx512bf16" in FEATURES
+_BOTH_STRIPS_UP_TO = ROWS if WIDE else 2  # rows; for more, the registers hold one strip's sums at a time
+_INDEX, _WORD = ir.IntType(64), ir.IntType(32)
+_BYTE_PAIRS, _SHORT_PAIRS = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16))
+
+_Sums = list[list[ir.Value]]  # a variable for each row and strip
+
+
+class Walk(NamedTuple):
+    """How the loop goes through a strip, in elements."""
+
+    segments: int
+    stride: int  # segment i lies i * stride on, or table[i] * stride
+    ahead: int  # while it is read, the memory ahead + i * drift further on is fetched
+    drift: int
+
+
+@kernel
+def multiply(
+    out: Pointer, adds: bool, left: Pointer, rows: int, first: Pointer, second: Pointer, table: object, walk: Walk
+) -> None:
+    """`rows` of a tile times two strips, into two float32 tiles at `out`, or on from the sums there if it `adds`.
+
+    `table` is a pointer, or None.
+    """
+    _multiply(out, adds, left, rows, first, second, table, walk)
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
+class _Loop:
+    """Writes the loop out for a fixed number of rows, so that every sum stays in a register."""
+
+    def __init__(
+        self, builder: ir.IRBuilder, kinds: tuple[types.Type, types.Type], table: ir.Value | None, walk: Walk
+    ) -> None:
+        self._builder, self._table, self._walk = builder, table, walk
+        self._left_paired, self._right_paired = (kind == types.uint16 for kind in kinds)
+        self._integers = kinds[1] == types.int8
+
+    def emit(self, out: ir.Value, adds: ir.Value, left: ir.Value, rows: int, strips: list[ir.Value]) -> None:
+        builder, walk = self._builder, self._walk
+        places = [[self._at(out, strip * TILE + row * LANES) for strip in range(len(strips))] for row in range(rows)]
+        sums = [
+            [self._variable(builder.select(adds, read(builder, p, FLOATS), FLOATS(0.0))) for p in r] for r in places
+        ]
+        with cgutils.for_range(builder, walk.segments) as segment:
+            index = segment.index
+            block = index if self._table is None else builder.load(builder.gep(self._table, [index]))
+            starts = [builder.gep(strip, [builder.mul(block, walk.stride)]) for strip in strips]
+            lead = builder.add(walk.ahead, builder.mul(index, walk.drift))
+            if self._integers:
+                self._integer_segment(sums, self._nth(left, index, 2 * TILE), starts, lead)
+            else:
+                self._float_segment(sums, self._nth(left, index, TILE), starts, lead)
+        for row_places, row_sums in zip(places, sums, strict=True):
+            for place, cell in zip(row_places, row_sums, strict=True):
+                write(builder, place, builder.load(cell))
+
+    def _float_segment(self, sums: _Sums, tile: ir.Value, starts: list[ir.Value], lead: ir.Value) -> None:
+        """A step reads a cache line of each strip."""
+        inputs = 2 if self._right_paired else 1
+        with cgutils.for_range(self._builder, _INDEX(LANES // inputs)) as step:
+            rights = [self._nth(start, step.index, inputs * LANES) for start in starts]
+            for right in rights:
+                self._prefetch(self._builder.gep(right, [lead]))
+            self._float_step(sums, self._nth(tile, step.index, inputs), rights)
+
+    def _float_step(self, sums: _Sums, left: ir.Value, rights: list[ir.Value]) -> None:
+        builder = self._builder
+        columns = [read(builder, right, WORDS) for right in rights]
+        dot = self._left_paired and self._right_paired and _BFLOAT16_DOT
+        for half in range(2 if self._right_paired and not dot else 1):
+            factors = columns if dot else [self._floats(column, self._right_paired, half) for column in columns]
+            for row, row_sums in enumerate(sums):
+                value = self._word(left, row * LANES + (0 if self._left_paired else half))
+                value = value if dot else self._floats(value, self._left_paired, half)
+                for cell, factor in zip(row_sums, factors, strict=True):
+                    if dot:
+                        pairs = [builder.bitcast(words, _BFLOAT_PAIRS) for words in (value, factor)]
+                        added = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(cell), *pairs)
+                    else:
+                        added = multiply_add(builder, value, factor, builder.load(cell))
+                    builder.store(added, cell)
+
+    def _floats(self, words: ir.Value, paired: bool, half: int) -> ir.Value:
+        """A bfloat16 is the top half of a float32, so widening one is exact and costs one instruction."""
+        if paired:
+            words = self._builder.and_(words, WORDS(-(2**16))) if half else self._builder.shl(words, WORDS(16))
+        return self._builder.bitcast(words, FLOATS)
+
+    def _integer_segment(self, sums: _Sums, tile: ir.Value, starts: list[ir.Value], lead: ir.Value) -> None:
+        """Exact sums in int32, which 32 products cannot overflow, and then each column's scale."""
+        builder = self._builder
+        exact = [[self._variable(WORDS(0)) for _ in starts] for _ in sums]
+        with cgutils.for_range(builder, _INDEX(LANES)) as step:
+            rights = [self._nth(self._at(start, SCALE_BYTES), step.index, 2 * LANES) for start in starts]
+            for right in rights:
+                self._prefetch(builder.gep(right, [lead]))
+            columns = [builder.sext(read(builder, right, _BYTE_PAIRS), _SHORT_PAIRS) for right in rights]
+            left = self._nth(tile, step.index, 2)
+            for row, cells in enumerate(exact):
+                pair = builder.bitcast(self._word(left, row * 2 * LANES), _SHORT_PAIRS)
+                for cell, column in zip(cells, columns, strict=True):
+                    builder.store(builder.add(builder.load(cell), self._pair_products(pair, column)), cell)
+        scales = [read_bfloat16(builder, start) for start in starts]
+        for row_sums, cells in zip(sums, exact, strict=True):
+            for total, cell, scale in zip(row_sums, cells, scales, strict=True):
+                part = builder.sitofp(builder.load(cell), FLOATS)
+                builder.store(multiply_add(builder, part, scale, builder.load(total)), total)
+
+    def _pair_products(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """In each lane, the sum of two products. With VNNI, LLVM makes one instruction of this and the addition."""
+        builder = self._builder
+        if WIDE:
+            return call(builder, "llvm.x86.avx512.pmaddw.d.512", WORDS, left, right)
+        halves = []
+        for start in (0, LANES):
+            sides = [builder.shuffle_vector(v, v, WORDS(list(range(start, start + LANES)))) for v in (left, right)]
+            halves.append(call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(_WORD, LANES // 2), *sides))
+        return builder.shuffle_vector(*halves, WORDS(list(range(LANES))))
+
+    def _word(self, address: ir.Value, elements: int) -> ir.Value:
+        """A float32, or two 16-bit values, in every lane."""
+        return broadcast(self._builder, read(self._builder, self._at(address, elements), _WORD))
+
+    def _variable(self, value: ir.Value) -> ir.Value:
+        return cgutils.alloca_once_value(self._builder, value)
+
+    def _at(self, address: ir.Value, elements: int) -> ir.Value:
+        return self._builder.gep(address, [_INDEX(elements)])
+
+    def _nth(self, address: ir.Value, index: ir.Value, size: int) -> ir.Value:
+        return self._builder.gep(address, [self._builder.mul(index, _INDEX(size))])
+
+    def _prefetch(self, address: ir.Value) -> None:
+        for_reading, into_second_level, data = _WORD(0), _WORD(2), _WORD(1)
+        address = self._builder.bitcast(address, cgutils.voidptr_t)
+        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_second_level, data)
+
+
+@intrinsic
+def _multiply(
+    _: object,
+    out: types.CPointer,
+    adds: types.Boolean,
+    left: types.CPointer,
+    rows: types.Integer,
+    first: types.CPointer,
+    second: types.CPointer,
+    table: types.Type,
+    walk: types.NamedUniTuple,
+) -> Definition:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
+        target, goes_on, tile, count, *strips, blocks, steps = values
+        walked = Walk(*cgutils.unpack_tuple(builder, steps))
+        loop = _Loop(builder, (left.dtype, first.dtype), None if table == types.none else blocks, walked)
+        end = builder.append_basic_block("end")
+        switch = builder.switch(count, end)
+        for size in range(1, ROWS + 1):
+            case = builder.append_basic_block(f"rows{size}")
+            switch.add_case(size, case)
+            builder.position_at_end(case)
+            for start, group in enumerate([strips] if size <= _BOTH_STRIPS_UP_TO else [strips[:1], strips[1:]]):
+                loop.emit(builder.gep(target, [_INDEX(start * TILE)]), goes_on, tile, size, group)
+            builder.branch(end)
+        builder.position_at_end(end)
+
+    return types.void(out, adds, left, types.int64, first, second, table, walk), emit
