@@ -12,7 +12,6 @@ from ..model.identity import fingerprint, weight_samples
 from ..model.loading import Checkpoint, ModelSource
 from ..model.text import TextCodec, load_tokenizer
 from ..settings import Settings
-from .vllm_model import open_on_vllm
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,8 @@ def open_model(settings: Settings) -> ServedModel:
     transformers_logging.disable_progress_bar()
     limit_threads(settings.threads)
     if settings.vllm_url:
+        from .vllm_model import open_on_vllm  # an exported handler has no httpx
+
         return ServedModel(*open_on_vllm(settings.vllm_url, settings))
     loading = settings.model_dump(include={field.name for field in fields(ModelSource)})
     checkpoint = Checkpoint(ModelSource(settings.model, **loading))
