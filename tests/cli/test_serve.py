@@ -39,6 +39,7 @@ def test_a_taken_port_ends_the_start_with_one_line(tmp_path):
     assert run.stderr == f"Error: Cannot listen on 127.0.0.1 port {port}: Address already in use\n"
 
 
+@pytest.mark.slow
 def test_an_open_address_gets_a_warning_and_a_missing_model_one_line(tmp_path):
     flags = ["--host", "0.0.0.0", "--port", "0", "--model", "./no-such-model"]
     run = lasttoken("serve", *flags, cwd=tmp_path, HF_HUB_OFFLINE="1")

@@ -17,6 +17,7 @@ from tests.support.corpora import DELIMITER, contents, prose, small_tokenizer
 from tests.support.random_verifier import write_verifier
 from tests.support.servers import serve
 
+pytestmark = pytest.mark.slow
 KEY = "key-for-the-cluster"
 WITH_KEY = {"Authorization": f"Bearer {KEY}"}
 

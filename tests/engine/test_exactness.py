@@ -160,7 +160,8 @@ def test_float32_weights_that_would_not_survive_sixteen_bits_are_kept_whole(tmp_
 
 @pytest.mark.parametrize("name", [SMOL, "hybrid_moe"])
 def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_path):
-    path = save_tiny(tmp_path, name) if name in TINY else name
+    # Every expert runs: in so small a model, a rounding that picks another one moves stock's own states by a third.
+    path = save_tiny(tmp_path, name, num_experts_per_tok=4) if name in TINY else name
     exact, rough = Stock.of(path), Stock(path, torch.bfloat16)
     texts = [
         exact.tokenizer(f"{count} birds sat on a wire, and then {count + 3} more came along. How many now?").input_ids

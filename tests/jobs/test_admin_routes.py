@@ -54,6 +54,7 @@ def test_no_route_opens_without_the_admin_key(admin):
             assert {stranger.request(method, path, content="{").status_code for method, path in routes} == {401}
 
 
+@pytest.mark.slow
 def test_a_job_from_a_full_disk_to_its_download(admin, settings, tiny_llama):
     from transformers import AutoTokenizer
 

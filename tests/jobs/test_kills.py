@@ -5,6 +5,7 @@ import random
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 
 from lasttoken.pipelines.kinds import tokenize
 from lasttoken.storage.states import StateStore
@@ -15,6 +16,7 @@ from tests.support.servers import serve
 DOCUMENTS, QUESTIONS, CHUNK_SIZE = 150_000, 400, 1000
 
 
+@pytest.mark.slow
 def test_killed_jobs_end_as_undisturbed_ones(tmp_path, tiny_llama):
     chance = random.Random(4)
     small_tokenizer().save_pretrained(tmp_path / "tokenizer")

@@ -55,6 +55,7 @@ def test_a_killed_and_resumed_run_ends_with_the_same_weights(tmp_path):
     assert same(ending["weights"], whole.model.state_dict())
 
 
+@pytest.mark.slow
 def test_two_processes_under_accelerate_launch_train_and_resume(tmp_path):
     def launch(*runs):
         with socket.create_server(("127.0.0.1", 0)) as free:
