@@ -3,9 +3,11 @@
 import random
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from lasttoken.model.hardware import cpu_has
+from lasttoken.verifiers.verifier import Verifier, Verifiers
 from tests.support.models import save_tiny
 from tests.support.services import ask, assert_exact_states, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
@@ -51,6 +53,24 @@ def test_tokens_scores_and_states_stay_as_they_are(pair, options):
     for ours, theirs in zip(fast["logprobs"], plain["logprobs"], strict=True):
         assert difference(ours, theirs) <= TOLERANCE
     assert_exact_states(fast, stock)
+
+
+def test_token_scores_and_pruning_stay_as_they_are(pair, tmp_path, monkeypatch):
+    stock, *services = pair
+    like, weight = ask(services[0], [PROMPT], mode="embed", position="mean"), random.Random(0).choices([-1, 1], k=64)
+    probe = Verifier.from_linear(np.array(weight) / 8, like=like, layer=2, running=True)
+    probe.save(tmp_path / "own")
+    for each in services:
+        monkeypatch.setattr(each, "_verifiers", Verifiers(tmp_path))
+    asked = COIN | {"n": 3, "verifier": "own", "token_scores": True, "prune": True, "prune_horizon": 40}
+    (fast, fewer, _), (plain, steps, _) = (counted(each, [PROMPT], position="all", **asked) for each in services)
+    assert fewer < steps
+    assert (fast["best"], fast["finish_reason"]) == (plain["best"], plain["finish_reason"])
+    assert sorted(fast["finish_reason"]) == ["length", "pruned", "pruned"]
+    for row, answer in enumerate(fast["token_ids"]):
+        states = [layer[len(PROMPT) :] for layer in stock.states(PROMPT + answer)]
+        assert difference(fast["hidden"][row], states[-1]) <= TOLERANCE
+        assert fast["token_scores"][row] == pytest.approx(probe.score_tokens({2: states[2]}), abs=1e-4)
 
 
 def test_kept_guesses_serve_as_a_prefix(pair):
