@@ -29,14 +29,7 @@ def answering(data: LabelledStates, verifier: Verifier, seed: int) -> dict[str, 
         episodes_of(split, data, verifier, policy.greedy)
         for split in (questions.validation, independent(questions.calibration), questions.test)
     )
-    line = fit_line(
-        [
-            (likelihoods(one), right)
-            for each in validation
-            for one, right in zip(each.candidates, each.right, strict=True)
-        ]
-    )
-    validation, calibration, unverified = (_by_logprob(split, line) for split in (validation, calibration, test))
+    validation, calibration, unverified = by_logprob(validation, calibration, test)
     rival = fit_policy(Policy(n=policy.n, greedy=policy.greedy), validation, seed)
     guarantees = {OWN: guarantee, RIVAL: guarantee_of(rival, validation, calibration, data)}
 
@@ -93,8 +86,14 @@ def share_of(values: Array, among: Array | float = 1.0) -> Statistic:
     return statistic
 
 
-def _by_logprob(episodes: Sequence[Episode], line: Line) -> list[Episode]:
-    """The same answers, with nothing that was read from a state."""
+def by_logprob(validation: Sequence[Episode], *others: Sequence[Episode]) -> list[list[Episode]]:
+    """The same splits, with nothing that was read from a state: scores are fitted to logprobs on validation."""
+    answers = (answer for each in validation for answer in zip(each.candidates, each.right, strict=True))
+    line = fit_line([(likelihoods(one), right) for one, right in answers])
+    return [_rescored(split, line) for split in (validation, *others)]
+
+
+def _rescored(episodes: Sequence[Episode], line: Line) -> list[Episode]:
     return [
         Episode(
             [

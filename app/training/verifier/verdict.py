@@ -45,6 +45,10 @@ def findings(report: Report) -> list[str]:
             found.append(f"The verifier {outcome} {rival}{margin}: {lead:+.3f} ({low:+.3f} to {high:+.3f}).")
     if (groups := report["data"]["splits"]["test"]["groups"]) < _FEW_GROUPS:
         found.append(f"The test split has only {groups} groups, so its figures and intervals are rough.")
+    for level in answering["levels"] if answering else ():
+        if short := _shortfall(level):
+            right = level[OWN]["right"]
+            found.append(f"At accuracy {level['accuracy']:g}, {right:.1%} of the test answers were right{short}.")
     if answering and (count := answering["unlabelled"]["sampled"]):
         found.append(f"Answers to test questions with no label: {count}. Answer mode's figures count them as wrong.")
     if answering and "greedy" not in answering["picks"]:
@@ -67,14 +71,25 @@ def _standing(rival: Report) -> str:
     return "beats" if low > 0 else "is worse than" if high < 0 else "is not clearly better than"
 
 
+def _shortfall(level: Report) -> str:
+    own = level[OWN] or {}
+    if own.get("right", 1) >= level["accuracy"]:
+        return ""
+    low, high = own["right_interval"]
+    margin = "by more than" if high < level["accuracy"] else "but within"
+    return f": fewer than promised, {margin} the noise of this test ({low:.0%} to {high:.0%})"
+
+
 def _promise(answering: Report) -> str:
     levels = [each for each in answering["levels"] if "right" in (each[OWN] or {})]
     if not levels:
         return "Its calibration supports no useful accuracy: collect more questions."
     level = min(levels, key=lambda each: abs(each["accuracy"] - _USUAL_LEVEL))
     own, rival = level[OWN], level[RIVAL]
-    without = f"answer {rival['coverage']:.0%}" if rival else "cannot promise that"
+    without = "cannot promise that"
+    if rival:
+        without = f"answer {rival['coverage']:.0%}" + (f", with {rival['right']:.0%} right" if "right" in rival else "")
     return (
         f"Asked for {level['accuracy']:.0%} accuracy, it answers {own['coverage']:.0%} of them, and {own['right']:.0%} "
-        f"of those answers are right. Logprobs alone {without}."
+        f"of those answers are right{_shortfall(level)}. Logprobs alone {without}."
     )

@@ -12,7 +12,7 @@ from lasttoken.training.verifier.answering import answering
 from lasttoken.training.verifier.dataset import LabelledStates
 from lasttoken.training.verifier.policies import with_policy
 from lasttoken.training.verifier.selection import select
-from lasttoken.training.verifier.verdict import verdict
+from lasttoken.training.verifier.verdict import findings, verdict
 from lasttoken.verifiers.verifier import Verifier
 from tests.support.stores import sample, write_store
 
@@ -111,3 +111,12 @@ def test_unjudged_questions_are_left_out_and_unjudged_greedy_answers_are_no_base
     odd = sum(int(each.cluster) % 2 for each in data.questions.test)
     said = verdict({"answering": answering(data, Verifier.load(folder), 42)})
     assert f"cannot be compared with the greedy answer, which has no label for {odd} of" in said
+
+
+@pytest.mark.parametrize(("right", "said"), [(0.8, "are right. "), (0.76, "but within"), (0.7, "by more than")])
+def test_a_level_that_the_test_questions_miss_is_named(folder, right, said):
+    report = json.loads((folder / "report.json").read_text())
+    measured = {"coverage": 0.4, "right": right, "right_interval": [right - 0.06, right + 0.06]}
+    report["answering"]["levels"] = [{"accuracy": 0.8, "answer_mode": measured, "logprob_policy": None}]
+    assert said in verdict(report)
+    assert any("fewer than promised" in each for each in findings(report)) == (right < 0.8)
