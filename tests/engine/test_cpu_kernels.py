@@ -29,6 +29,11 @@ CASES = int(os.environ.get("CASES", 12))
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
+def slow(*values):
+    """For what no other quick test compiles."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 @pytest.fixture
 def use_threads(monkeypatch):
     def use(threads):
@@ -49,7 +54,7 @@ def batch_of(chunks):
     return PackedBatch.of(Step(made))
 
 
-@pytest.mark.parametrize("kind", ["float32-float32", "float32-bfloat16", "bfloat16-bfloat16", "float32-int8"])
+@pytest.mark.parametrize("kind", ["float32-bfloat16", "float32-int8", *slow("float32-float32", "bfloat16-bfloat16")])
 def test_products(kind, use_threads):
     """Named by the precision of the arithmetic, and that of the weights."""
     arithmetic, stored = kind.split("-")
@@ -94,7 +99,7 @@ def family_of_texts(draw):
     return texts, 200
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["float32", *slow("bfloat16")])
 def test_attention(dtype, use_threads):
     for seed in range(CASES):
         draw = random.Random(seed)
@@ -164,6 +169,7 @@ def test_recurrence(operation, use_threads):
             torch.testing.assert_close(getattr(recurrent, operation)(ours, batch, *inputs), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not WIDE, reason="the tests above have run with AVX2 alone")
 def test_with_avx2_alone():
     """The inner loop takes other forms there, and a process compiles for one CPU only."""

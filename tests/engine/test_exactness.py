@@ -18,7 +18,7 @@ from tests.support.models import GPT2, SMOL, TINY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
 
-LEAN = {SMOL, "llama", "qwen2", "qwen3", "mistral"}
+LEAN = {SMOL, "llama", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "smollm3"}
 STOCK = {"long_rope"}
 RECURRENT = {"hybrid", "hybrid_moe"}
 CASES = [

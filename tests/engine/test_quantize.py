@@ -14,7 +14,9 @@ pytestmark = pytest.mark.skipif(not cpu_has("avx2"), reason="the compiled kernel
 PROMPTS = [list(range(10, 50)), [7, 8, 9]]
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("llama", "lean"), ("qwen3_moe", "compiled")])
+@pytest.mark.parametrize(
+    ("name", "kernels"), [pytest.param("llama", "lean", marks=pytest.mark.slow), ("qwen3_moe", "compiled")]
+)
 def test_states_are_those_of_the_rounded_weights(name, kernels, tmp_path):
     path = save_tiny(tmp_path, name)
     with service_on(path, quantize="int8") as service:
@@ -29,7 +31,7 @@ def test_states_are_those_of_the_rounded_weights(name, kernels, tmp_path):
 
 
 def test_a_verifier_of_the_exact_model_is_refused(tmp_path):
-    path, data = save_tiny(tmp_path / "model", "llama"), tmp_path / "data"
+    path, data = save_tiny(tmp_path / "model", "qwen3_moe"), tmp_path / "data"
     with service_on(path, data_dir=data) as exact:
         Verifier.from_linear(torch.ones(64), like=ask(exact, PROMPTS, mode="embed")).save(data / "verifiers" / "own")
         assert len(ask(exact, PROMPTS, max_new_tokens=1, verifier="own")["score"]) == 2

@@ -51,6 +51,9 @@ TINY = {
         | {"sliding_window": 11, "head_dim": 96, "num_attention_heads": 14, "num_hidden_layers": 1, "hidden_size": 224},
     ),
     "gemma2": ("gemma2", SHAPE | {"sliding_window": 7, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", SHAPE | _GEMMA3),
+    "phi3": ("phi3", SHAPE | {"head_dim": 64, "partial_rotary_factor": 0.5, "num_hidden_layers": 2}),
+    "smollm3": ("smollm3", SHAPE | {"no_rope_layer_interval": 2}),
     "gpt_oss": ("gpt_oss", SHAPE | {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "nested": (
         "gemma3",

@@ -112,13 +112,13 @@ def _packed_builders(forward: Forward, spec: ModelSpec, asked: Asked) -> Iterato
     if asked.kernels in ("auto", "cpu") and not _obstacle_to_compiling(forward):
         try:
             from ..kernels.cpu.kernels import CpuKernels
-            from . import lean
+            from . import lean, lean_weights
         # The second comes from a torch without OpenMP, and the third from numba when it has nowhere to cache.
         except (ImportError, AttributeError, RuntimeError) as error:
             logger.warning("The compiled kernels are not available: %s", one_line(error))
         else:
             logger.info("Loading the compiled kernels; building them, the first time, takes about half a minute")
-            if lean.fits(forward.model, asked.int8):
+            if lean_weights.fits(forward.model, asked.int8):
                 yield "lean", partial(lean.LeanRunner, int8=asked.int8)
             yield "compiled", partial(PackedRunner, kernels=CpuKernels(asked.int8))
     if asked.int8:

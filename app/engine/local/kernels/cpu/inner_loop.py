@@ -15,6 +15,7 @@ from .tiles import ROWS, SCALE_BYTES, TILE, WIDE
 
 _BFLOAT16_DOT = "+avx512bf16" in FEATURES
 _BOTH_STRIPS_UP_TO = ROWS if WIDE else 2  # rows; for more, the registers hold one strip's sums at a time
+_FIRST_LEVEL, _SECOND_LEVEL = 3, 2  # of the caches, as LLVM's prefetch numbers them
 _INDEX, _WORD = ir.IntType(64), ir.IntType(32)
 _BYTE_PAIRS, _SHORT_PAIRS = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16))
 
@@ -85,24 +86,34 @@ class _Loop:
             rights = [self._nth(start, step.index, inputs * LANES) for start in starts]
             for right in rights:
                 self._prefetch(self._builder.gep(right, [lead]))
+                if WIDE and self._table is None:
+                    self._prefetch(self._builder.gep(right, [self._walk.stride]), _FIRST_LEVEL)
             self._float_step(sums, self._nth(tile, step.index, inputs), rights)
 
     def _float_step(self, sums: _Sums, left: ir.Value, rights: list[ir.Value]) -> None:
         builder = self._builder
-        columns = [read(builder, right, WORDS) for right in rights]
         dot = self._left_paired and self._right_paired and _BFLOAT16_DOT
+        # AVX-512 can broadcast from memory within a multiply-add. That saves an instruction and costs a load, so
+        # every other row does it, through an address for each strip that LLVM cannot see to be the same.
+        lefts = [self._opaque(left) if WIDE and not self._left_paired else left for _ in rights]
         for half in range(2 if self._right_paired and not dot else 1):
-            factors = columns if dot else [self._floats(column, self._right_paired, half) for column in columns]
+            factors = [read(builder, right, WORDS) if dot else self._column(right, half) for right in rights]
             for row, row_sums in enumerate(sums):
-                value = self._word(left, row * LANES + (0 if self._left_paired else half))
-                value = value if dot else self._floats(value, self._left_paired, half)
-                for cell, factor in zip(row_sums, factors, strict=True):
+                for cell, factor, own in zip(row_sums, factors, lefts, strict=True):
+                    value = self._word(own if row % 2 else lefts[0], row * LANES + (0 if self._left_paired else half))
                     if dot:
                         pairs = [builder.bitcast(words, _BFLOAT_PAIRS) for words in (value, factor)]
                         added = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(cell), *pairs)
                     else:
+                        value = self._floats(value, self._left_paired, half)
                         added = multiply_add(builder, value, factor, builder.load(cell))
                     builder.store(added, cell)
+
+    def _column(self, right: ir.Value, half: int) -> ir.Value:
+        if self._right_paired and not WIDE and not half:
+            # AVX2 has no registers to keep the pairs in. Read one element early, the first halves are the top ones.
+            right, half = self._at(right, -1), 1
+        return self._floats(read(self._builder, right, WORDS), self._right_paired, half)
 
     def _floats(self, words: ir.Value, paired: bool, half: int) -> ir.Value:
         """A bfloat16 is the top half of a float32, so widening one is exact and costs one instruction."""
@@ -145,6 +156,9 @@ class _Loop:
         """A float32, or two 16-bit values, in every lane."""
         return broadcast(self._builder, read(self._builder, self._at(address, elements), _WORD))
 
+    def _opaque(self, address: ir.Value) -> ir.Value:
+        return self._builder.asm(ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], side_effect=True)
+
     def _variable(self, value: ir.Value) -> ir.Value:
         return cgutils.alloca_once_value(self._builder, value)
 
@@ -154,10 +168,10 @@ class _Loop:
     def _nth(self, address: ir.Value, index: ir.Value, size: int) -> ir.Value:
         return self._builder.gep(address, [self._builder.mul(index, _INDEX(size))])
 
-    def _prefetch(self, address: ir.Value) -> None:
-        for_reading, into_second_level, data = _WORD(0), _WORD(2), _WORD(1)
+    def _prefetch(self, address: ir.Value, cache: int = _SECOND_LEVEL) -> None:
+        for_reading, data = _WORD(0), _WORD(1)
         address = self._builder.bitcast(address, cgutils.voidptr_t)
-        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_second_level, data)
+        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, _WORD(cache), data)
 
 
 @intrinsic

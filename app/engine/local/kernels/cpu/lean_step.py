@@ -8,7 +8,7 @@ from .attention import Heads, Layer, attend, store_kv
 from .attention_plan import Plan
 from .compiler import kernel
 from .packing import Matrices
-from .products import ADD, GATE, PLAIN, SET, Target, product
+from .products import ADD, PLAIN, SET, Target, product
 from .rows import copy_row, normalise, normalise_row
 from .simd import LANES, Pointer, at, load, pointer, store
 from .team import Member, claim_rows, entry_point
@@ -18,16 +18,20 @@ from .tiles import TILE, Elements, Floats, row_of
 class Model(NamedTuple):
     heads: Heads
     epsilon: float
+    gate: int  # SILU_GATE or GELU_GATE
     embeddings: Elements
-    # One for each layer.
+    # One for each layer. A norm that the model lacks is empty.
     attention_norm: Floats
     qkv: Matrices
-    head_norms: Floats  # the queries', then the keys'; empty if the model has none
+    head_norms: Floats  # the queries', then the keys'
+    rotations: Indices  # which of the step's cosines and sines, or -1 for none
     windows: Indices
     output: Matrices
+    output_norm: Floats
     mlp_norm: Floats
     gate_up: Matrices
     down: Matrices
+    down_norm: Floats
     # After the last layer.
     final_norm: Floats
     head: Matrices
@@ -37,7 +41,7 @@ class Inputs(NamedTuple):
     # One for each token.
     tokens: Indices
     slots: Indices
-    cos: Floats
+    cos: Floats  # [kinds of rotation, tokens, rotated width]
     sin: Floats
     every: Plan
     used: Plan  # the last layer's output is computed for its rows alone
@@ -82,12 +86,15 @@ def lean_step(member: Member, work: Work) -> None:
 
     for layer in range(depth):
         _copy_states(member, memory.states, step.state_places[layer], residual, step.state_rows)
-        layer_store = pointer(memory.store[layer])
+        layer_store, kind = pointer(memory.store[layer]), model.rotations[layer]
         normalise(member, narrow, residual, pointer(model.attention_norm[layer]), rows, width, epsilon)
         product(member, Target(SET, qkv, gated), narrow, rows, model.qkv, layer, room)
         for row in claim_rows(member, rows):
             qkv_row = row_of(qkv, qkv_width, row)
-            _rotate(qkv_row, heads, model.head_norms[layer], epsilon, pointer(step.cos[row]), pointer(step.sin[row]))
+            if model.head_norms.shape[1]:
+                _normalise_heads(qkv_row, heads, pointer(model.head_norms[layer]), epsilon)
+            if kind >= 0:
+                _rotate(qkv_row, heads, pointer(step.cos[kind, row]), pointer(step.sin[kind, row]), step.cos.shape[2])
             store_kv(layer_store, heads, qkv_row, step.slots, row)
 
         if layer == depth - 1:
@@ -96,10 +103,10 @@ def lean_step(member: Member, work: Work) -> None:
                 copy_row(row_of(residual, width, row), TILE, row_of(source, width, plan.rows[row]), TILE, width)
 
         attend(member, Layer(narrow, qkv, layer_store, heads, model.windows[layer]), plan, memory.for_attention)
-        product(member, Target(ADD, residual, gated), narrow, rows, model.output, layer, room)
+        _add_product(member, residual, narrow, rows, model.output, model.output_norm, layer, epsilon, memory)
         normalise(member, narrow, residual, pointer(model.mlp_norm[layer]), rows, width, epsilon)
-        product(member, Target(GATE, residual, gated), narrow, rows, model.gate_up, layer, room)
-        product(member, Target(ADD, residual, gated), gated, rows, model.down, layer, room)
+        product(member, Target(model.gate, residual, gated), narrow, rows, model.gate_up, layer, room)
+        _add_product(member, residual, gated, rows, model.down, model.down_norm, layer, epsilon, memory)
 
     _copy_states(member, memory.states, step.state_places[depth + 1], residual, step.states_in_used)
     normalise(member, qkv, residual, pointer(model.final_norm), rows, width, epsilon)
@@ -120,14 +127,41 @@ def _copy_states(member: Member, states: Floats, place: int, source: Pointer, ro
 
 
 @kernel
-def _rotate(qkv_row: Pointer, heads: Heads, norms: Floats, epsilon: float, cos: Pointer, sin: Pointer) -> None:
-    """The norm of each query and key head, if the model has one, and then the rotary embedding, in place."""
-    half = heads.width // (2 * LANES)
+def _add_product(
+    member: Member,
+    residual: Pointer,
+    left: Pointer,
+    rows: int,
+    matrices: Matrices,
+    norms: Floats,
+    layer: int,
+    epsilon: float,
+    memory: Memory,
+) -> None:
+    """To the residual stream, through a norm if the model has one. `qkv` is free by now, and holds it meanwhile."""
+    width, spare = norms.shape[1], pointer(memory.qkv)
+    target = Target(SET if width else ADD, spare if width else residual, pointer(memory.gated))
+    product(member, target, left, rows, matrices, layer, memory.for_products)
+    for row in claim_rows(member, rows if width else 0):
+        stream, added = row_of(residual, width, row), row_of(spare, width, row)
+        normalise_row(added, TILE, added, pointer(norms[layer]), width, epsilon)
+        for segment in range(width // LANES):
+            store(at(stream, segment * TILE), load(at(stream, segment * TILE)) + load(at(added, segment * TILE)))
+
+
+@kernel
+def _normalise_heads(qkv_row: Pointer, heads: Heads, norms: Pointer, epsilon: float) -> None:
     for head in range(heads.queries + heads.keys):
-        start = at(qkv_row, head * 2 * half * TILE)
-        if len(norms):
-            weight = at(pointer(norms), 0 if head < heads.queries else heads.width)
-            normalise_row(start, TILE, start, weight, heads.width, epsilon)
+        start = at(qkv_row, head * heads.width // LANES * TILE)
+        normalise_row(start, TILE, start, at(norms, 0 if head < heads.queries else heads.width), heads.width, epsilon)
+
+
+@kernel
+def _rotate(qkv_row: Pointer, heads: Heads, cos: Pointer, sin: Pointer, width: int) -> None:
+    """The first `width` values of each query and key head, in place."""
+    half = width // (2 * LANES)
+    for head in range(heads.queries + heads.keys):
+        start = at(qkv_row, head * heads.width // LANES * TILE)
         for segment in range(half):
             low, high = at(start, segment * TILE), at(start, (half + segment) * TILE)
             x, y, c, s = load(low), load(high), load(at(cos, segment * LANES)), load(at(sin, segment * LANES))

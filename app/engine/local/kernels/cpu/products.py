@@ -1,5 +1,6 @@
 """Matrix products of tiled rows and packed weights."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -31,17 +32,21 @@ from .team import Member, claim, claim_rows
 from .tiles import GROUP, PANEL, ROWS, TILE, Floats, row_of
 
 # What becomes of a finished tile.
-SET, ADD, GATE, PLAIN = range(4)
+SET, ADD, PLAIN, SILU_GATE, GELU_GATE = range(5)
 
-_BLOCK_TILES = 16  # row tiles that stay in cache while the weights stream past
+_BLOCK_BYTES = 300_000  # of rows, which stay in a core's own cache while the weights stream past
+_FEWEST_TILES = 36 // ROWS  # with fewer rows than this in a block, memory cannot bring the weights fast enough
 _NEAR_BYTES = 4096  # with one tile, fetch only just ahead
 _LARGEST_INT16 = 32767
+# GELU by tanh is x * sigmoid(x * (linear + cubic * x * x)), as SiLU is x * sigmoid(x).
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 class Target(NamedTuple):
     finish: int
     out: Pointer  # SET and ADD write it tiled, and PLAIN row by row
-    gated: Pointer  # GATE writes silu(gate) * up here, tiled
+    gated: Pointer  # a gate writes activation(gate) * up here, tiled
 
 
 class Scratch(NamedTuple):
@@ -68,7 +73,8 @@ def product(
     operand = _operand(weights, left, pointer(room.integers))
 
     tiles = (rows + ROWS - 1) // ROWS
-    blocks = (tiles + _BLOCK_TILES - 1) // _BLOCK_TILES
+    at_once = max(_FEWEST_TILES, _BLOCK_BYTES // (ROWS * inputs * item_bytes(operand)))
+    blocks = (tiles + at_once - 1) // at_once
     runs = min(panels, member.threads)  # the weights stream from memory, which long runs do best
     for part in claim(member, blocks * runs):
         block, run = part // runs, part % runs
@@ -93,8 +99,9 @@ def product(
 @kernel
 def _finish(target: Target, low: Lanes, high: Lanes, tile: int, row: int, panel: int, columns: int) -> None:
     """One row of one panel."""
-    if target.finish == GATE:
-        value = low * high / (splat(1) + exp(splat(0) - low))
+    if target.finish >= SILU_GATE:
+        slope = splat(-1) if target.finish == SILU_GATE else fma(low * low, splat(-_GELU_CUBIC), splat(-_GELU_LINEAR))
+        value = low * high / (splat(1) + exp(low * slope))
         store(at(target.gated, tile * ROWS * columns // 2 + panel * TILE + row * LANES), value)
         return
     place, step = at(target.out, tile * ROWS * columns + panel * 2 * TILE + row * LANES), TILE

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 import numba
 import numpy as np
 import torch
+from filelock import FileLock
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -61,6 +62,8 @@ def entry_point(function: Callable[[Member, _Work], None]) -> Callable[[int, _Wo
     files = sorted({*Path(__file__).parent.glob("*.py"), Path(inspect.getfile(function))})
     entry.__qualname__ = f"{function.__name__}_{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x}"
     compiled = numba.njit(cache=True, nogil=True)(entry)
+    # Processes that start together would each compile it, and could mix up the cache's numbered files.
+    compiled.compile = FileLock(Path(compiled.stats.cache_path) / f"{function.__name__}.lock")(compiled.compile)
     return lambda threads, work: compiled(np.zeros(_FIRST_MEMBER + threads * _LINE, np.int64), threads, work)
 
 

@@ -29,10 +29,10 @@ Elements = NDArray[np.generic]  # float32, bfloat16 as uint16, or int8
 
 
 def aligned(*shape: int, dtype: DTypeLike = np.float32) -> NDArray:
-    """Zeros that start on a cache line, and take no memory until written."""
+    """Zeros that start on a cache line, and take no memory until written. A few bytes before them can be read."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.zeros(size + CACHE_LINE, np.uint8)
-    return raw[-raw.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
+    return raw[CACHE_LINE - raw.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def elements(tensor: torch.Tensor) -> NDArray:
