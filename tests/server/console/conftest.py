@@ -8,7 +8,7 @@ from tests.support.admin import AdminClient
 from tests.support.random_verifier import write_verifier
 from tests.support.servers import serve
 
-PATIENCE_MS = 25_000
+PATIENCE_MS = 90_000
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 

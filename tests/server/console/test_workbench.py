@@ -7,7 +7,7 @@ import httpx
 import numpy as np
 import pytest
 
-from lasttoken import StateStore
+from lasttoken import StateStore, Verifier
 from lasttoken.verifiers.guarantee import Cut, Guarantee
 from lasttoken.verifiers.policy import Policy
 from lasttoken.verifiers.recipe import Recipe
@@ -187,6 +187,35 @@ def test_a_new_verifier_is_listed_fills_in_its_recipe_and_answers(page, api, ser
             "No answer: none is sure enough for that accuracy." if accuracy else answer
         )
     assert fits_a_phone(page)
+
+
+def test_tokens_are_coloured_by_their_scores_and_a_probe_names_its_class(page, api, server):
+    asked = {"n": 1, "temperature": 0.8, "max_new_tokens": 30, "seed": 3}
+    reply = api.post("/predict", json={"inputs": "Hi", "parameters": asked}).json()
+    weights, shelf = np.random.default_rng(0).normal(size=(3, 64)) / 4, server.folder / "data/verifiers"
+    Verifier.from_linear(weights[0], like=reply, running=True).save(shelf / "live")
+    Verifier.from_linear(weights, like=reply, classes=[MARKUP, "b", "c"]).save(shelf / "topic")
+    page.reload()
+
+    fill_in(page, Prompt="Hi", verifier="live", **asked)
+    with page.expect_response("**/predict") as response:
+        press(page, "Ask")
+    expect(page.locator("#ask-summary")).to_contain_text("red is low")
+    again = api.post("/predict", json=response.value.request.post_data_json).text.splitlines()
+    events = [json.loads(line[5:]) for line in again if line.startswith("data:")]
+    expected = [(each["token"]["text"], each["token_score"]) for each in events if each["token"]["text"]]
+    read = "nodes => nodes.map(node => [node.textContent, Number(node.style.getPropertyValue('--score'))])"
+    assert page.locator(".token").evaluate_all(read) == [[text, pytest.approx(p, abs=1e-4)] for text, p in expected]
+    colours = page.locator(".token").evaluate_all("nodes => nodes.map(node => getComputedStyle(node).backgroundColor)")
+    assert len(set(colours)) > 5
+    expect(page.get_by_text("No score")).to_have_count(0)
+    assert fits_a_phone(page)
+
+    fill_in(page, verifier="topic", mode="embed")
+    with page.expect_response("**/predict") as response:
+        press(page, "Ask")
+    (shares,) = response.value.json()["score"]
+    expect(page.locator(".class b")).to_have_text(f"{max(shares, key=shares.get)} {max(shares.values()):.3f}")
 
 
 def test_what_was_typed_outlasts_a_reload_and_a_refused_key(page):

@@ -45,6 +45,13 @@ function token(text, score) {
 
 const fact = (name, value) => element("span", { class: name }, `${name} `, element("b", {}, value));
 
+/** A probe for classes gives a probability for each. */
+function scoreFact(score) {
+  if (typeof score === "number") return fact("score", score.toFixed(3));
+  const [name, share] = Object.entries(score).reduce((best, each) => (each[1] > best[1] ? each : best));
+  return fact("class", `${name} ${share.toFixed(3)}`);
+}
+
 function finish(cards, reply, { inputs }) {
   cards.forEach(({ node, facts, text }, row) => {
     const score = reply.score?.[row] ?? null;
@@ -55,13 +62,13 @@ function finish(cards, reply, { inputs }) {
     show(
       facts,
       isBest && badge("best"),
-      score !== null && fact("score", score.toFixed(3)),
+      score !== null && scoreFact(score),
       reply.unfamiliar?.[row] && badge("unfamiliar", "capped"),
       fact("norm", Math.hypot(...[reply.hidden[row]].flat(2).slice(-width(reply))).toFixed(2)),
       fact("tokens", figure(reply.n_tokens[row])),
-      reply.hit_cap[row] ? badge("cut off", "capped") : badge("complete"),
+      reply.hit_cap[row] ? badge(reply.finish_reason?.[row] === "pruned" ? "pruned" : "cut off", "capped") : badge("complete"),
     );
-    if (reply.score && reply.hit_cap[row]) {
+    if (reply.score && score === null) {
       const limit = reply.generated ? "max_new_tokens" : "max_length";
       node.append(element("small", {}, `No score: it was cut off, and a verifier judges only what has ended. Raise ${limit}.`));
     }
@@ -109,7 +116,8 @@ async function ask(signal) {
     const tokens = counted((reply.tokens_spent ?? reply.n_tokens).reduce((sum, count) => sum + count), "token");
     const seconds = ((performance.now() - started) / 1000).toFixed(1);
     const state = `${width(reply)} values at layer ${reply.layer}`;
-    show(byId("ask-summary"), `${tokens} in ${seconds} s from ${reply.model}. Each state has ${state}.`);
+    const legend = reply.token_scores && " A token's colour is the score so far: red is low, and green is high.";
+    show(byId("ask-summary"), `${tokens} in ${seconds} s from ${reply.model}. Each state has ${state}.`, legend);
   } catch (error) {
     for (const { facts } of cards) show(facts, badge("unfinished"));
     show(byId("ask-summary"), signal.aborted && "Stopped.");

@@ -5,7 +5,7 @@ import { byId, element, show } from "./dom.js";
 import { draft, keepDraft } from "./drafts.js";
 import { SchemaForm } from "./form.js";
 
-const LEADING = ["n", "temperature", "max_new_tokens", "token_scores"];
+const LEADING = ["n", "temperature", "max_new_tokens", "token_scores", "prune"];
 const WRAPPING = ["prompt_template", "system_prompt"];
 const NOT_SHOWN = ["mode", "layers", "every"];
 const AT_FIRST = { n: 4, temperature: 0.8, max_new_tokens: 128 };
@@ -41,7 +41,7 @@ function settingsForm({ components, paths }) {
   const names = Object.keys(all).filter((name) => LEADING.includes(name) || (name in recipe && !NOT_SHOWN.includes(name)));
   const properties = Object.fromEntries([...names.map((name) => [name, all[name]]), ...WRAPPING.map((name) => [name, recipe[name]])]);
   properties.prompt_template = { ...recipe.prompt_template, description: "Wraps the prompt, which {question} stands for." };
-  const made = new SchemaForm({ properties }, components.schemas, [...LEADING.filter((name) => name in all), "prompt_template"]);
+  const made = new SchemaForm({ properties }, components.schemas, [...LEADING, "prompt_template"]);
   made.load(AT_FIRST);
   byId("parameters").replaceChildren(made.node);
   return made;
@@ -55,10 +55,11 @@ function offer(select, options, chosen = select.value) {
 }
 
 function applyRecipe() {
-  const { recipe, trained_on } = verifiers.get(byId("verifier").value) ?? {};
+  const { recipe, trained_on, token_scores } = verifiers.get(byId("verifier").value) ?? {};
   const { seed } = form.values();
   if (recipe) form.load({ ...recipe, seed, temperature: recipe.temperature ?? (recipe.n > 1 ? 0.8 : 0) });
   else if (isFromRecipe) form.load({ ...AT_FIRST, seed });
+  form.suggest({ token_scores });
   isFromRecipe = Boolean(recipe);
   if (trained_on === "texts") byId("mode").value = "embed";
   else if (byId("mode").value === "embed" && recipe) byId("mode").value = "generate";
@@ -86,7 +87,8 @@ function arrange(accuracy) {
   ]);
   offer(byId("accuracy"), [["", "Always answer"], ...levels], accuracy);
   byId("accuracy-field").hidden = byId("mode").value !== "answer";
-  for (const [name, { node }] of form.fields) node.hidden = !isTaken(name) || (name === "token_scores" && !verifier);
+  const isOffered = { token_scores: Boolean(verifier?.token_scores), prune: Boolean(verifier?.prune_horizon) };
+  for (const [name, { node }] of form.fields) node.hidden = !isTaken(name) || isOffered[name] === false;
   const hint = verifier ? (verifier.recipe ? "Its recipe is filled in." : "It has no recipe.") : "Scores each answer.";
   show(byId("verifier-hint"), verifiers.size ? hint : "None trained yet.");
   const [wanted, holder] = [otherNames().map((name) => columnField(name).node), byId("columns")];
