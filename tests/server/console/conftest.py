@@ -12,7 +12,7 @@ PATIENCE_MS = 90_000
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api", reason="The console's tests need the dev extra")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
@@ -22,7 +22,7 @@ def browser():
         yield driver.chromium.launch(executable_path=chromium, args=QUIET)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(browser, tmp_path_factory):
     """A random model that often writes markup, with both keys set and a verifier called judge."""
     from tests.support.models import byte_tokenizer, save_tiny
@@ -40,7 +40,7 @@ def server(browser, tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def api(server):
     headers = {"Authorization": f"Bearer {API_KEY}"}
     with httpx.Client(base_url=server.url, headers=headers, timeout=120) as client:
@@ -49,7 +49,7 @@ def api(server):
         yield client
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def admin(server):
     with AdminClient(server) as client:
         yield client

@@ -208,6 +208,7 @@ def test_a_training_job_is_cancelled_and_resumed_and_shows_its_losses_and_report
     press(page, "Open report")
     report = page.frame_locator("iframe")
     expect(report.locator("h1")).to_have_text("Verifier demo")
+    expect(report.locator("h1 + p")).to_have_text(admin.job(job_page.rpartition("/")[2])["report"]["verdict"])
     expect(report.locator("body")).to_contain_text("<b>{question}</b>")
     expect(report.locator("table").first).to_have_css("border-collapse", "collapse")
     expect(report.locator("img").first).not_to_have_js_property("naturalWidth", 0)

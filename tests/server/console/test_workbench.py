@@ -11,7 +11,6 @@ from lasttoken import StateStore, Verifier
 from lasttoken.verifiers.guarantee import Cut, Guarantee
 from lasttoken.verifiers.policy import Policy
 from lasttoken.verifiers.recipe import Recipe
-from lasttoken.verifiers.verifier import WEIGHTS
 from tests.server.console.browsing import (
     MARKUP,
     field_called,
@@ -76,6 +75,16 @@ def test_from_a_file_with_a_bad_row_to_an_evaluation(page, server):
     press(page, "Open report")
     expect(page.frame_locator("iframe").get_by_role("heading", name="AUROC by topic")).to_be_visible()
     assert fits_a_phone(page)
+
+
+def test_the_time_left_is_rounded_and_goes_when_it_is_not_known(page):
+    progress = {"done": 10, "total": 90, "unit": "rows", "rate": None, "seconds_left": 31}
+    job = {"id": "a", "kind": "collect", "state": "running", "settings": {}, "created_at": 0, "progress": progress}
+    page.route("**/admin/jobs?*", lambda route: route.fulfill(json={"jobs": [job]}))
+    visit(page, "Jobs")
+    for seconds, said in [(31, " · about 40 s left"), (200, " · about 3 min left"), (None, "")]:
+        progress["seconds_left"] = seconds
+        expect(page.locator("#job-list .muted span").first).to_have_text(f"10 of 90 rows{said}")
 
 
 def test_overwrite_is_for_one_job_and_the_replaced_job_says_so(page, admin, server):
@@ -160,8 +169,7 @@ def test_a_new_verifier_is_listed_fills_in_its_recipe_and_answers(page, api, ser
     folder = server.folder / "data/verifiers/fresh"
     parts = {"recipe": recipe, "policy": Policy(n=4), "guarantee": guarantee, "trained_on": "generated answers"}
     verifier = replace(write_verifier(server.folder / "unlisted", reply), **parts)
-    folder.mkdir()
-    (folder / WEIGHTS).write_bytes(verifier.to_bytes())
+    verifier.save(folder)
 
     def asked():
         with page.expect_response("**/predict") as response:
@@ -187,6 +195,11 @@ def test_a_new_verifier_is_listed_fills_in_its_recipe_and_answers(page, api, ser
             "No answer: none is sure enough for that accuracy." if accuracy else answer
         )
     assert fits_a_phone(page)
+
+    with_context = {"prompt_template": "{context} {question}", "from_rows": ["context"]}
+    replace(verifier, recipe=recipe.model_copy(update=with_context)).save(folder)
+    fill_in(page, context="Here.", accuracy="")
+    assert asked().request.post_data_json["inputs"] == "Here. Why $&?"
 
 
 def test_tokens_are_coloured_by_their_scores_and_a_probe_names_its_class(page, api, server):

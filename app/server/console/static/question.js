@@ -7,9 +7,9 @@ import { SchemaForm } from "./form.js";
 
 const LEADING = ["n", "temperature", "max_new_tokens", "token_scores", "prune"];
 const WRAPPING = ["prompt_template", "system_prompt"];
-const NOT_SHOWN = ["mode", "layers", "every"];
+const NOT_SHOWN = ["mode", "layers", "every", "encoding"];
 const AT_FIRST = { n: 4, temperature: 0.8, max_new_tokens: 128 };
-// The settings that each of the other modes takes. In answer mode the server applies the recipe to the bare question.
+// The settings that each of the other modes takes.
 const TAKEN = { answer: ["seed"], embed: ["prompt_template", "max_length"] };
 const PLACEHOLDER = /(?<!\\[a-z]{2,})\{([\p{L}_][\p{L}\p{N}_ .-]*)\}/giu;
 const OWN = ["question", "text"];
@@ -74,7 +74,13 @@ function columnField(name) {
   return columns.get(name);
 }
 
-const template = () => (byId("mode").value !== "answer" && form?.values().prompt_template) || "{question}";
+/** In answer mode the server fills in the recipe's template, unless that needs more than the question. */
+function template() {
+  if (byId("mode").value !== "answer") return form?.values().prompt_template ?? "{question}";
+  const { prompt_template, from_rows = [] } = verifiers.get(byId("verifier").value)?.recipe ?? {};
+  return from_rows.some((name) => prompt_template?.includes(`{${name}}`)) ? prompt_template : "{question}";
+}
+
 const otherNames = () => [...new Set([...template().matchAll(PLACEHOLDER)].map(([, name]) => name))].filter((name) => !OWN.includes(name));
 const isTaken = (name) => TAKEN[byId("mode").value]?.includes(name) ?? name !== "max_length";
 
