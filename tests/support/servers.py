@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,13 +26,12 @@ class Server:
 
     def wait_until_healthy(self, seconds=300):
         deadline = time.monotonic() + seconds
-        while self.process.poll() is None and time.monotonic() < deadline:
-            try:
-                if httpx.get(f"{self.url}/health", timeout=30).status_code == 200:
-                    return
-            except httpx.TransportError:
-                pass
-            time.sleep(0.2)
+        with httpx.Client(timeout=30) as http:  # one, since making a client costs more than the call
+            while self.process.poll() is None and time.monotonic() < deadline:
+                with suppress(httpx.TransportError):
+                    if http.get(f"{self.url}/health").status_code == 200:
+                        return
+                time.sleep(0.2)
         raise RuntimeError(f"The server did not become healthy:\n{self.log()}")
 
 

@@ -26,6 +26,7 @@ from tests.support.admin import wait_for
 from tests.support.stores import planted, write_store
 
 expect = pytest.importorskip("playwright.sync_api", reason="The console's tests need the dev extra").expect
+pytestmark = pytest.mark.slow
 
 AWKWARD = f'It\'s "$HOME" `true` $(true) !! \\n \\\n\ttrue 東京 🙂 \x7f \u202e {MARKUP}'
 

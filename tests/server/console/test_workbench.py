@@ -26,6 +26,7 @@ from tests.support.random_verifier import write_verifier
 from tests.support.stores import planted, sample, write_store
 
 expect = pytest.importorskip("playwright.sync_api", reason="The console's tests need the dev extra").expect
+pytestmark = pytest.mark.slow
 
 
 def start(page, ending):
