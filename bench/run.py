@@ -19,10 +19,10 @@ from .turns import take_turns
 from .workloads import build_workloads
 
 SECTIONS = ("accuracy", "limit", "load", "long", "state-cost", "memory")
-QUICK_PARTS = ("lasttoken", "openvino", "llama.cpp", "accuracy")
+QUICK_PARTS = ("lasttoken", "openvino", "libllama", "accuracy")
 SERVED_PARTS = (
     *("lasttoken", "lasttoken-no-speculation", "lasttoken-int8", "released", "baseline", "careful"),
-    *("openvino", "llama.cpp", "llama.cpp-q8", "vllm", "lasttoken-vllm", *SECTIONS),
+    *("openvino", "llama.cpp", "libllama", "libllama-q8", "vllm", "lasttoken-vllm", *SECTIONS),
 )
 IN_PROCESS_PARTS = ("engine", "baseline", "careful", "accuracy", "limit", "generate-batch")
 _USE_STOCK_DTYPE = {"baseline", "careful", "generate-batch"}

@@ -18,12 +18,13 @@ OURS = {
 SCRIPTS = {"baseline": "scripts:Baseline", "careful": "scripts:Careful"}
 PEERS = {
     "llama.cpp": "llama_cpp:LlamaCpp",
+    "libllama": "libllama:Libllama",
     "openvino": "openvino:OpenVino",
     "ctranslate2": "ctranslate2:CTranslate2",
     "vllm": "vllm:Vllm",
     "generate-batch": "generate_batch:GenerateBatch",
 }
-INT8_PEERS = {"llama.cpp-q8": "llama_cpp:LlamaCppQ8"}
+INT8_PEERS = {"libllama-q8": "libllama:LibllamaQ8"}
 CONTENDERS = OURS | SCRIPTS | PEERS | INT8_PEERS
 
 

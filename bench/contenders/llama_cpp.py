@@ -3,7 +3,6 @@
 import subprocess
 import tempfile
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -101,10 +100,3 @@ class LlamaCpp(Contender):
 
     def peak_rss(self) -> int:
         return peak_rss(self.server.pid)
-
-
-class LlamaCppQ8(LlamaCpp):
-    def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
-        if not plan.llama_q8_gguf:
-            raise CannotRun("needs --llama-server and --llama-q8-gguf")
-        super().__init__(replace(plan, llama_gguf=plan.llama_q8_gguf), cleanup)

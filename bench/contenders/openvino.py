@@ -1,6 +1,7 @@
 """OpenVINO GenAI's continuous batching pipeline."""
 
 import os
+import time
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -38,14 +39,15 @@ class OpenVino(Contender):
             raise CannotRun("needs --openvino-model")
         self.version = f"OpenVINO GenAI {openvino_genai.__version__.partition('-')[0]}"
         self._pipeline: Any = None
+        self.startup_seconds = process_age()
 
     def prepare(self, workload: Workload) -> None:
-        before = self.settings
+        before, started = self.settings, time.perf_counter()
         super().prepare(workload)
         if self.settings != before:
             self._load()
         if not before:
-            self.startup_seconds = process_age()
+            self.startup_seconds += time.perf_counter() - started
         self.precision = f"{self.settings['arithmetic']} arithmetic"
 
     def _load(self) -> None:

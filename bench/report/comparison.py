@@ -14,7 +14,7 @@ _RATIOS = {  # a row's name: ours, and the rivals whose fastest it is set agains
     "over the other checkout": ("lasttoken", ["released"]),
     "over itself with speculation off": ("lasttoken", ["lasttoken-no-speculation"]),
     "in int8, over its default": ("lasttoken-int8", ["lasttoken"]),
-    "in int8, over llama.cpp's Q8_0": ("lasttoken-int8", ["llama.cpp-q8"]),
+    "in int8, over llama.cpp's Q8_0": ("lasttoken-int8", ["libllama-q8"]),
     "on vLLM, over vLLM alone": ("lasttoken-vllm", ["vllm"]),
 }
 
@@ -88,16 +88,17 @@ def _fastest(found: Speeds, names: Iterable[str], workload: str) -> Record | Non
 def work_done(results: Results) -> Iterator[str]:
     """Shows that every contender ran the same model on the same work."""
     found, workloads, rows = speeds(results), timed_workloads(results), []
+    reference = "baseline" if "baseline" in found else next(iter(found), "")
     for name, records in found.items():
         counts = [f"{records[w]['runs'][-1]['tokens']:,}" if w in records else "-" for w in workloads]
         same = [
             own == stock
-            for workload, baseline in found.get("baseline", {}).items()
+            for workload, other in found[reference].items()
             if workload in records
-            for own, stock in zip(records[workload]["openings"], baseline["openings"], strict=True)
+            for own, stock in zip(records[workload]["openings"], other["openings"], strict=True)
         ]
         first = next(iter(records.values()))
         agreement = f"{sum(same)} of {len(same)}" if same else "-"
         rows.append([label(name), first["precision"], *counts, agreement, first["version"]])
-    header = ["Tokens counted", "Precision", *workloads, "Greedy rows that open as the baseline's", "Version"]
+    header = ["Tokens counted", "Precision", *workloads, f"Greedy rows that open as in {label(reference)}", "Version"]
     yield table(header, rows)

@@ -10,7 +10,8 @@ from ..workloads import ALL_NAMES
 _LABELS = {
     "lasttoken-float32": "lasttoken",  # a row's precision stands beside its label
     "lasttoken-int8": "lasttoken",
-    "llama.cpp-q8": "llama.cpp",
+    "libllama": "llama.cpp's library",
+    "libllama-q8": "llama.cpp's library",
     "lasttoken-no-speculation": "lasttoken, speculation off",
     "released": "the other checkout",
     "engine": "lasttoken, in process",

@@ -45,7 +45,7 @@ def test_an_interval_pairs_the_runs_of_a_round_and_8_bits_meet_only_8_bits(tmp_p
         return speed(part, sorted(rates)[1]) | {"runs": [{"seconds": 1, "tokens": rate} for rate in rates]}
 
     exact = [rounds("lasttoken", 100, 200, 400), rounds("openvino", 50, 80, 250)]
-    main(["report", save(tmp_path / "run.json", *exact, speed("lasttoken-int8", 300), speed("llama.cpp-q8", 600))])
+    main(["report", save(tmp_path / "run.json", *exact, speed("lasttoken-int8", 300), speed("libllama-q8", 600))])
     report = capsys.readouterr().out
     assert "| over the fastest peer | 2.50 (1.60 to 2.50, 3) OpenVINO GenAI |" in report
     assert "| in int8, over llama.cpp's Q8_0 | 0.50 (" in report
