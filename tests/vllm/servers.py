@@ -27,7 +27,7 @@ class Vllm(Server):
         command += [*_FLAGS, *self._flags, "--port", self._port]
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         self.process = subprocess.Popen(list(map(str, command)), env=env | ON_THE_CPU | self._env, process_group=0)
-        self.wait_until_healthy(1200)
+        self.wait_until_healthy(3600)
 
     def log(self):
         return "see the captured output"

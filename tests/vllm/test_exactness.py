@@ -1,8 +1,11 @@
 """Every state equals stock's, in each way that vLLM can be run here."""
 
+import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ import pytest
 from lasttoken.engine.protocol import Failure, NewToken, Prompt, Readings, Request, RowEnd, Span, Wanted
 from lasttoken.engine.sampling import Sampling
 from lasttoken.verifiers.verifier import Verifier, Verifiers
-from tests.support.models import END, save_tiny
+from tests.support.models import END, SHAPE, TINY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
 from tests.vllm.servers import run_vllm, service_over
@@ -37,6 +40,11 @@ from triton.backends import backends
 
 backends["cpu"] = backends["nvidia"]  # vLLM looks for this name, and the interpreter uses no back end
 """
+# Mamba 2, since vLLM's delta net runs on a CPU in bfloat16 alone.
+HYBRID = {name: value for name, value in SHAPE.items() if name != "num_hidden_layers"} | {
+    "layers_block_type": ["linear_attention", "full_attention", "linear_attention", "mlp"],
+    **{"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 1, "chunk_size": 32},
+}
 # name: (model, flags)
 SETUPS = {
     "one_rank": ("llama", TIGHT),
@@ -44,7 +52,7 @@ SETUPS = {
     "step_ahead": ("qwen3", (*TIGHT, "--async-scheduling", "--distributed-executor-backend", "mp")),
     "gpu_runner": ("llama", TIGHT),
     "compiled": ("qwen3", TIGHT),
-    "hybrid": ("hybrid", ("--layers", "all", "--num-gpu-blocks-override", 24)),
+    "hybrid": ("nemotron_h", (*TIGHT, "--enable-prefix-caching")),
 }
 
 
@@ -66,7 +74,8 @@ def gpu_runner(folder):
 @pytest.fixture(scope="module", params=SETUPS)
 def service(request, tmp_path_factory):
     name, flags = SETUPS[request.param]
-    model = save_tiny(tmp_path_factory.mktemp(name), name, eos_token_id=ENDS)
+    with patch.dict(TINY, nemotron_h=("nemotron_h", HYBRID)):
+        model = save_tiny(tmp_path_factory.mktemp(name), name, eos_token_id=ENDS)
     prepare = {"step_ahead": step_ahead, "gpu_runner": gpu_runner}.get(request.param)
     env = prepare and prepare(tmp_path_factory.mktemp("plugin"))
     with run_vllm(model, *flags, compiled=request.param == "compiled", env=env) as vllm, service_over(vllm) as service:
@@ -146,6 +155,14 @@ def test_after_a_stop_string_with_no_second_pass(service, stock):
     for row, (prompt, answer) in rows_of(text):
         inside = prompt + answer[: len(text["generated"][row])]
         assert difference(text["hidden"][row], stock.states(inside)[-1][-1]) <= TOLERANCE
+
+
+def test_a_model_that_vllm_norms_only_for_its_logits(tmp_path):
+    """MiMo is Qwen2 but for that."""
+    config = Path(save_tiny(tmp_path, "qwen2", use_sliding_window=False), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["MiMoForCausalLM"]}))
+    with run_vllm(tmp_path) as vllm, service_over(vllm) as service:
+        assert_exact_states(ask(service, prompts(0, 5, 40), max_new_tokens=4), Stock.of(tmp_path))
 
 
 def hear(service, request, on_events=lambda events: None):

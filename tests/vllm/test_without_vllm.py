@@ -4,11 +4,13 @@ import json
 import random
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lasttoken_vllm import PROTOCOL, weights
 from lasttoken_vllm.cli import vllm_arguments
+from lasttoken_vllm.last_layer import finisher
 from lasttoken_vllm.rows import Row
 from lasttoken_vllm.schemas import Wanted as Told
 from transformers import AutoTokenizer
@@ -17,6 +19,7 @@ from lasttoken.engine.protocol import Prompt, RowEnd, Wanted
 from lasttoken.engine.sampling import Sampling
 from lasttoken.engine.vllm import description
 from lasttoken.engine.vllm.rows import RowReader
+from lasttoken.engine.vllm.self_check import check_inner_layers
 from lasttoken.errors import InvalidInput, LoadFailed
 from lasttoken.model.identity import weight_samples
 from lasttoken.model.text import TextCodec
@@ -69,6 +72,39 @@ def test_the_plugin_samples_a_checkpoint_as_we_do(tmp_path):
     torch.save(load_file(folder / "model.safetensors"), tmp_path / "pytorch_model.bin")
     for each in (folder, tmp_path, weights.weights_folder(SMOL, None, None)):
         assert weights.weight_samples(each) == sorted(set(weight_samples(each))) != []
+
+
+def test_the_last_state_is_normed_and_unscaled_wherever_the_model_does_that():
+    class Processor(torch.nn.Module):
+        def forward(self, head, hidden_states):
+            raise AssertionError("a product that every rank must join")
+
+    processor, norm, states = Processor(), torch.nn.RMSNorm(8), torch.randn(3, 8)
+
+    def finished(compute_logits, **more):
+        return finisher(SimpleNamespace(compute_logits=compute_logits, **more), [processor], torch.ones(1, 8))(states)
+
+    assert finished(lambda rows: processor(None, rows)) is states
+    assert torch.equal(finished(lambda rows: processor(None, rows), scale_width=4), states * 4)
+    assert torch.equal(finished(lambda rows: processor(None, hidden_states=norm(rows))), norm(states))
+    assert not processor._forward_pre_hooks
+    with pytest.raises(ValueError, match="which state the head"):
+        finished(lambda rows: rows)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.RMSNorm, torch.nn.LayerNorm])
+@torch.no_grad()
+def test_inner_states_must_lead_to_the_last(kind):
+    torch.manual_seed(0)
+    norm, earlier = kind(64), torch.randn(16, 64) * torch.rand(16, 1).add(0.5) + torch.randn(16, 1)
+    for parameter in norm.parameters():
+        parameter.normal_()
+    added = torch.randn(16, 64) / 5
+    last = norm(earlier + added).bfloat16().float().numpy()
+    check_inner_layers((earlier + added).bfloat16().float().numpy(), last)
+    for wrong in (earlier, added):  # the layer before, and the layer's own share with no residual
+        with pytest.raises(LoadFailed, match="without --layers"):
+            check_inner_layers(wrong.numpy(), last)
 
 
 def test_the_command_passes_vllms_flags_on_and_yields_to_them():

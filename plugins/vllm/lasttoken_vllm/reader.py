@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from . import NAME
+from .last_layer import Finish
 from .rows import Row
 from .schemas import Wanted
 from .spans import encoded
@@ -36,8 +37,9 @@ class Gathered:
 class StateReader:
     """`gather` may run a step ahead of `pick`, on another thread. Only `pick` moves a row on."""
 
-    def __init__(self, layers: list[int], width: int, decode: Decode, device: torch.device) -> None:
+    def __init__(self, layers: list[int], width: int, decode: Decode, finish: Finish, device: torch.device) -> None:
         self._layers, self._width, self._decode, self._device = layers, width, decode, device
+        self._finish = finish
         self._rows: dict[str, Row] = {}
         # On the main stream a copy would wait for the next step, which is queued by then.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -79,7 +81,10 @@ class StateReader:
             raise ValueError(f"--layers: the model did not give each token's state for the layers {self._layers}")
         index = torch.tensor(indices, pin_memory=self._stream is not None).to(self._device, non_blocking=True)
         by_layer = dict(zip(self._layers, layers, strict=True))
-        return Gathered(chunks, {layer: by_layer[layer].index_select(0, index) for layer in read})
+        states = {layer: by_layer[layer].index_select(0, index) for layer in read}
+        if (last := self._layers[0]) in states:
+            states[last] = self._finish(states[last])
+        return Gathered(chunks, states)
 
     @torch.inference_mode()
     def pick(self, gathered: Gathered, drawn: dict[str, list[int]]) -> News:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.interfaces import EagleModelMixin, supports_eagle3
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from . import NAME
+from .last_layer import finisher
 from .layers import inner_layers, offered_layers
 from .reader import Gathered, StateReader
 from .stops import Decode
@@ -40,9 +42,12 @@ class Worker(StockWorker):
         super().load_model(*args, **kwargs)
         if inner:
             _return_inner_layers(self.model_runner, inner)
+        model, width = self.model_runner.get_model(), config.model_config.get_hidden_size()
+        processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+        finish = finisher(model, processors, torch.ones(1, width, dtype=config.model_config.dtype, device=self.device))
         if get_tensor_model_parallel_rank() == 0:
-            layers, width = offered_layers(inner, depth), config.model_config.get_hidden_size()
-            self._reader = StateReader(layers, width, _decoder(config.model_config), self.device)
+            layers = offered_layers(inner, depth)
+            self._reader = StateReader(layers, width, _decoder(config.model_config), finish, self.device)
             self._loaded = {"instance": uuid.uuid4().hex, "layers": layers, "width": width, **_identity(config)}
 
     def lasttoken_loaded(self) -> dict[str, Any] | None:
