@@ -40,7 +40,7 @@ from triton.backends import backends
 
 backends["cpu"] = backends["nvidia"]  # vLLM looks for this name, and the interpreter uses no back end
 """
-# Mamba 2, since vLLM's delta net runs on a CPU in bfloat16 alone.
+# On a CPU, vLLM runs a delta net in bfloat16 alone, and its prefix cache fails for Mamba 2.
 HYBRID = {name: value for name, value in SHAPE.items() if name != "num_hidden_layers"} | {
     "layers_block_type": ["linear_attention", "full_attention", "linear_attention", "mlp"],
     **{"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 1, "chunk_size": 32},
@@ -52,7 +52,7 @@ SETUPS = {
     "step_ahead": ("qwen3", (*TIGHT, "--async-scheduling", "--distributed-executor-backend", "mp")),
     "gpu_runner": ("llama", TIGHT),
     "compiled": ("qwen3", TIGHT),
-    "hybrid": ("nemotron_h", (*TIGHT, "--enable-prefix-caching")),
+    "hybrid": ("nemotron_h", (*TIGHT, "--no-enable-prefix-caching")),
 }
 
 
@@ -121,6 +121,8 @@ def test_mixed_batches(service, stock):
 
 
 def test_after_a_prefix_hit_and_not_after_the_cache_is_cleared(service, stock):
+    if stock.model.config.model_type == "nemotron_h":
+        pytest.skip("vLLM runs it with no prefix cache here")
     (prompt,) = prompts(5, 200)
     ask(service, [prompt], max_new_tokens=2)
     before = service.stats().cached_tokens
