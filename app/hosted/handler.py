@@ -89,7 +89,7 @@ class _Worker:
     def _start(self) -> None:
         self._lifeline, theirs = Pipe()
         # -I keeps the host's PYTHONPATH and working directory off the import path.
-        command = [self._python, "-I", "-m", "lasttoken.hosted.worker", str(theirs.fileno()), self._folder]
+        command = [str(self._python), "-I", "-m", "lasttoken.hosted.worker", str(theirs.fileno()), str(self._folder)]
         variables = {"NUMBA_CACHE_DIR": str(self._folder / "numba"), **os.environ}  # the repository may be read-only
         with theirs:
             self._process = subprocess.Popen(

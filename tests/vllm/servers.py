@@ -44,7 +44,9 @@ class Vllm(Server):
 
 @contextmanager
 def run_vllm(model, *flags, compiled=False, env=None):
-    vllm = Vllm(model, flags if compiled else (*flags, "--enforce-eager"), env or {})
+    if not compiled:  # even an eager vLLM compiles small parts, in a step, and can pass its own time limit for one
+        flags, env = (*flags, "--enforce-eager"), {"TORCH_COMPILE_DISABLE": "1"} | (env or {})
+    vllm = Vllm(model, flags, env or {})
     try:
         vllm.start()
         yield vllm
