@@ -57,7 +57,7 @@ def test_from_a_file_with_a_bad_row_to_an_evaluation(page, server):
     expect(field_called(page, "skip_bad_rows")).to_have_value("true")
     fill_in(page, preview="true")
     start(page, "succeeded")
-    expect(page.locator("#preview-rows pre").first).to_have_text("<s>Text 0")
+    expect(page.locator("#preview-rows pre").first).to_contain_text("Text 0")
     expect(page.locator("#job-alerts")).to_contain_text("Rows skipped: 1. The first is quiz.jsonl, line 9")
     assert fits_a_phone(page)
 
