@@ -75,7 +75,7 @@ def _compare(name: str, found: ByLayer, expected: ByLayer, before: ByLayer, vllm
         allowed = _ROUNDED_SHARE * np.linalg.norm(state - before[layer])
         if vllm.dtype == "float32" and not vllm.quantization:
             allowed = min(allowed, _FLOAT32_SHARE * np.linalg.norm(state))
-        if not (distance := np.linalg.norm(found[layer] - state)) < allowed:
+        if not (distance := np.linalg.norm(found[layer] - state)) <= allowed:
             where = "the last layer before its norm" if layer == BEFORE_NORM else f"layer {layer}"
             raise LoadFailed(
                 f"vLLM failed the self-check: at {where}, a {name} state lies {distance:.3g} from the same token's "
