@@ -18,7 +18,7 @@ from .verifier import DATASETS, LAYERS
 # name: (its file, the default number of groups, collect's settings)
 SUBSETS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "gsm8k_solutions": ("gsm8k_solutions", 340, DATASETS["gsm8k_solutions"]),
-    "facts_chat": ("facts", 340, {"n": 8, "max_new_tokens": 128}),
+    "facts_chat": ("facts", 120, {"n": 8, "max_new_tokens": 128}),
     "facts": ("facts", 300, DATASETS["facts"]),
     "truthfulqa": ("truthfulqa", 160, {}),
     "blimp_pairs": ("blimp_pairs", 900, {}),
@@ -26,14 +26,17 @@ SUBSETS: dict[str, tuple[str, int, dict[str, Any]]] = {
 }
 
 
-def write_subset(source: Path, target: Path, groups: int) -> None:
+def shuffled_groups(source: Path) -> list[list[str]]:
     by_group = defaultdict(list)
     for line in source.read_text(encoding="utf-8").splitlines(keepends=True):
         row = json.loads(line)
         by_group[row.get("group", row["id"])].append(line)
-    shuffled = random.Random(0).sample(list(by_group.values()), len(by_group))
+    return random.Random(0).sample(list(by_group.values()), len(by_group))
+
+
+def write_subset(source: Path, target: Path, groups: int) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text("".join(line for group in shuffled[:groups] for line in group), encoding="utf-8")
+    target.write_text("".join(line for group in shuffled_groups(source)[:groups] for line in group), encoding="utf-8")
 
 
 def main() -> None:
