@@ -9,7 +9,11 @@ import pytest
 # fixture: the fixture that gives its model, if that is not the default one
 _SHARED = {"smol": None, "smol_server": None, "scripted_settings": "scripted_model"}
 _SUITES = ("service", "server", "client", "pipelines")
-_OF_OUR_OWN_ENGINE: dict[str, str] = {}  # test: what it asks that vLLM does not give
+_OF_OUR_OWN_ENGINE = {  # test: what it asks that vLLM does not give
+    "test_a_verifier_scores_each_choice_and_picks_the_best": "a temperature above 2",
+    "test_info_names_the_model_and_the_limits": "the packed runner",
+    "test_embed_refuses_to_cut_a_text_unless_asked": "another model",
+}
 
 _running = ExitStack()
 _urls = {}

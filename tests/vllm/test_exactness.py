@@ -160,8 +160,8 @@ def test_after_a_stop_string_with_no_second_pass(service, stock):
 
 
 def test_a_model_that_vllm_norms_only_for_its_logits(tmp_path):
-    """MiMo is Qwen2 but for that."""
-    config = Path(save_tiny(tmp_path, "qwen2", use_sliding_window=False), "config.json")
+    """MiMo is Qwen2 but for that. vLLM ignores its `head_dim`, and on a CPU needs heads of at least 32."""
+    config = Path(save_tiny(tmp_path, "qwen2", use_sliding_window=False, num_attention_heads=2), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["MiMoForCausalLM"]}))
     with run_vllm(tmp_path) as vllm, service_over(vllm) as service:
         assert_exact_states(ask(service, prompts(0, 5, 40), max_new_tokens=4), Stock.of(tmp_path))
