@@ -28,7 +28,8 @@ class CpuKernels(TorchKernels):
             pack_linear(module, self._int8)
             pack_experts(module, self._int8)
         for parameter in model.parameters():
-            parameter.data = parameter.data.clone()  # lets go of the mapped checkpoint
+            if not parameter.untyped_storage().resizable():  # a view of the mapped checkpoint, which can then go
+                parameter.data = parameter.data.clone()
 
     def kv_store(self, spec: AttentionSpec, blocks: int) -> KVStore:
         plain = not (spec.softcap or spec.chunk or spec.latent) and spec.sinks is None

@@ -23,7 +23,8 @@ class Matrices(NamedTuple):
 
 def storage_dtype(weights: Sequence[Tensor]) -> torch.dtype:
     """bfloat16 if that loses nothing, as for most checkpoints: half the memory to read, whatever the arithmetic."""
-    exact = all(w.dtype == torch.bfloat16 or torch.equal(w.bfloat16().to(w.dtype), w) for w in weights)
+    parts = (part for weight in weights for part in weight.split(_PANELS_AT_ONCE * PANEL))
+    exact = all(part.dtype == torch.bfloat16 or torch.equal(part.bfloat16().to(part.dtype), part) for part in parts)
     return torch.bfloat16 if exact else torch.float32
 
 
