@@ -24,6 +24,12 @@ GROUP = 2 * LANES  # int8 weights that share a scale
 SCALE_BYTES = 2 * LANES
 CACHE_LINE = 64
 
+_ELEMENT_TYPES: dict[torch.dtype, type[np.generic]] = {
+    torch.float32: np.float32,
+    torch.bfloat16: np.uint16,
+    torch.int8: np.int8,
+}
+
 Floats = NDArray[np.float32]
 Elements = NDArray[np.generic]  # float32, bfloat16 as uint16, or int8
 
@@ -48,7 +54,7 @@ def as_tensor(array: Elements) -> torch.Tensor:
 
 
 def element_type(dtype: torch.dtype) -> type[np.generic]:
-    return {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.int8: np.int8}[dtype]
+    return _ELEMENT_TYPES[dtype]
 
 
 def round_up(size: int, multiple: int) -> int:
