@@ -3,7 +3,7 @@
 import asyncio
 import mmap
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 from http import HTTPStatus
 
@@ -18,7 +18,7 @@ SLOWEST_BYTES_PER_SECOND = 2**14
 _KEPT_FOR_SMALL = 8  # an eighth of the budget, so that stalled uploads cannot shut ordinary requests out
 
 
-async def pieces(request: Request, settings: Settings) -> AsyncIterator[bytes]:
+async def pieces(request: Request, settings: Settings) -> AsyncGenerator[bytes, None]:
     """`request.stream()` with a deadline. Waiting uses up patience and bytes earn it back, so a trickle ends too."""
     patience = most = settings.body_timeout_seconds
     stream = request.stream()

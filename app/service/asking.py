@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import InvalidInput
 from ..model.text import TextCodec
-from ..schemas import Message, PredictRequest, input_seeds
+from ..schemas import Input, Message, PredictRequest, input_seeds
 from ..verifiers.recipe import SAMPLING_TEMPERATURE
 from ..verifiers.verifier import Verifier
 from .departures import departure_warnings
@@ -41,7 +41,7 @@ class Asking:
         calibrated = {"prune": bool(rule := verifier.policy.pruning), "prune_horizon": rule and rule.horizon}
         if "prune" not in parameters.model_fields_set or (parameters.prune and not parameters.prune_horizon and rule):
             options |= calibrated
-        inputs = [self._input(item, _field(request, index)) for index, item in enumerate(request.items)]
+        inputs: list[Input] = [self._input(item, _field(request, index)) for index, item in enumerate(request.items)]
         self.whole = PredictRequest.model_construct(
             inputs=inputs, parameters=parameters.model_copy(update=options), priority=request.priority
         )

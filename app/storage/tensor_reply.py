@@ -5,7 +5,6 @@ Each list of vectors is a float32 matrix under the reply's key, a layer's under 
 """
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,8 +34,7 @@ def unpack(content: bytes) -> dict[str, Any]:
     tensors = load(content)
     reply, offsets = orjson.loads(tensors.pop("reply").tobytes()), tensors.pop("offsets", None)
     for name, matrix in tensors.items():
-        ragged = offsets is not None and name != "prompt_hidden"
-        rows = [matrix[start:end] for start, end in pairwise(offsets)] if ragged else list(matrix)
+        rows = list(matrix) if offsets is None or name == "prompt_hidden" else np.split(matrix, offsets[1:-1])
         if name.startswith(_LAYER):
             reply.setdefault("hidden_by_layer", {})[name.removeprefix(_LAYER)] = rows
         else:

@@ -117,7 +117,8 @@ class _Reader:
         choices = read_choices(cells["choices"]) if kind != "text" and "choices" in cells else None
         is_labelled, label_kind = kind != "generate" and "label" in cells, self._source.label_kind
         holder: Column = "answer" if kind == "generate" and "answers" not in cells else "answers"
-        references, forms = None, ()
+        references = None
+        forms: tuple[str, ...] = ()
         if is_labelled:
             with suppress(InvalidInput):  # they decide nothing, and are kept for a later grading
                 references = self._references(cells.get("answers"), choices)
@@ -128,7 +129,8 @@ class _Reader:
 
         own, prompt, context = self._prompt(record, cells, kind, choices)
         used: list[Column] = ["id", "group", "text" if kind == "text" else "question"]
-        used += [part for part, is_used in (("label", is_labelled), ("answer", kind == "answer")) if is_used]
+        used += ["label"] if is_labelled else []
+        used += ["answer"] if kind == "answer" else []
         used += ["choices"] if choices else [holder] if references else []
         history = [] if kind == "text" else history
         identity = as_name("question", own) + (json.dumps([*context.values(), history]) if context or history else "")
@@ -177,7 +179,7 @@ class _Reader:
         if cells.get("answer") == "" and "label" not in cells:
             del cells["answer"]
         if "choices" not in self._source.columns and not self._template.has("a"):
-            cells = ({"choices": options} if (options := lettered_columns(record)) else {}) | cells
+            cells = {"choices": options, **cells} if (options := lettered_columns(record)) else cells
         return cells
 
     def _take_conversation(self, cells: Cells) -> tuple[list[dict[str, Any]], bool]:
@@ -239,8 +241,9 @@ class _Reader:
         self, record: Record, cells: Cells, kind: Kind, choices: Choices | None
     ) -> tuple[str, str, dict[str, str]]:
         """The row's question or text, the prompt made of it, and what else of the row is in that prompt."""
-        template, part = self._template, "text" if kind == "text" else "question"
-        own = {part: as_text(part, cells[part])} if part in cells else {}
+        template = self._template
+        part: Column = "text" if kind == "text" else "question"
+        own: dict[str, str] = {part: as_text(part, cells[part])} if part in cells else {}
         if own and not own[part].strip():
             raise InvalidInput(f"the {part} is empty")
         asked = own.get(part, "")
@@ -250,7 +253,7 @@ class _Reader:
             own[part] += f"\n{listed(choices)}"
         if not template.text:
             return own[part], own[part], {}
-        withheld = self._layout.paths("label", "answers", *(["answer"] if kind != "text" else []))
+        withheld = self._layout.paths("label", "answers") + (self._layout.paths("answer") if kind != "text" else [])
         values = template.values(record, own, withheld)
         prompt = template.filled(values)
         if not values or asked not in prompt:

@@ -97,9 +97,9 @@ class Comparison:
 
     def by(self, values: Sequence[str]) -> list[dict[str, Any]]:
         """The commonest values first."""
-        common = dict(Counter(values[row] for row in self._labelled).most_common(MAX_VALUES))
+        common = dict(Counter(values[row] for row in self._labelled.tolist()).most_common(MAX_VALUES))
         parts: dict[str, list[int]] = {value: [] for value in common}
-        for row in self._labelled:
+        for row in self._labelled.tolist():
             parts.setdefault(values[row] if values[row] in common else _OTHERS, []).append(row)
         return [{"value": value, **self._part(np.array(rows))} for value, rows in parts.items()]
 

@@ -27,7 +27,8 @@ class Pool:
         """Of linear heads, each with its factor."""
         raw = {layer: head.weight / head.scale * factor / len(heads) for layer, (head, factor) in heads.items()}
         bias = sum(head.bias * factor / len(heads) - head.mean @ raw[n] for n, (head, factor) in heads.items())
-        return cls(pooling, {layer: each[:, None] for layer, each in raw.items()}, np.asarray(bias, np.float32))
+        weights = {layer: each[:, None].astype(np.float32) for layer, each in raw.items()}
+        return cls(pooling, weights, np.asarray(bias, np.float32))
 
 
 def assemble(pools: Sequence[Pool], tokens: TokenStates) -> RunningHead:

@@ -32,8 +32,9 @@ class Episode:
         return [vote(self.candidates[:drawn], self.promise) for drawn in range(1, min(n, len(self.right)) + 1)]
 
     def taking(self, order: Sequence[int]) -> Self:
-        each = {"candidates": self.candidates, "right": self.right, "traces": self.traces}
-        return replace(self, **{name: [values[at] for at in order] for name, values in each.items() if values})  # type: ignore[arg-type]
+        candidates, right = [self.candidates[at] for at in order], [self.right[at] for at in order]
+        traces = [self.traces[at] for at in order] if self.traces else ()
+        return replace(self, candidates=candidates, right=right, traces=traces)
 
     def pruned(self, rule: Pruning) -> Self:
         """Each answer is measured against the best one before it. One that is pruned counts as cut off."""

@@ -46,7 +46,7 @@ def with_running_head(
     tokens.verify(data.layers)
     pools, layers = _linear_pools(data, selection, tokens)
     spreads = {layer: tokens.spread(layer, data.train.rows) for layer in layers}
-    runs = {}
+    runs: dict[str, dict[str, Any]] = {}
     for pooling in GATED:
         network = PoolNetwork(pooling, pools["prefix_mean"], spreads, tokens, float(data.train.labels.mean()))
         runs[pooling] = _train(network, pooling, data, tokens, config, prepare)

@@ -85,7 +85,7 @@ def train_probe(data: Targets, seed: int, on_layer: Callable[[int], object]) -> 
         best.layer,
         **data.stores[0].origin.model_dump(exclude={"layer"}),
         recipe=recipe,
-        trained_on=recipe and subject_of(data.samples, generated=False),
+        trained_on=subject_of(data.samples, generated=False) if recipe else None,
         familiarity=fit_familiarity(*(best.head.standardised(states[rows]) for rows in (data.train, data.validation))),
         quality={"verdict": report["verdict"], **report["test"]},
     )

@@ -83,7 +83,7 @@ class TokenStates:
 
     def by_question(self, verifier: Verifier, split: Split, asked: Sequence[Question]) -> list[list[Trace]]:
         """The questions that the model answered itself keep their cut-off answers, which cost tokens too."""
-        groups = [each.rows for each in asked] or [split.rows[rows] for rows in rows_by_group(split.groups)]
+        groups = [each.rows for each in asked] or [split.rows[rows].tolist() for rows in rows_by_group(split.groups)]
         return [self.traces(verifier, rows) for rows in groups]
 
     def verify(self, layers: Sequence[int]) -> None:

@@ -45,7 +45,7 @@ class PackedBatch:
     # The tokens whose output is used.
     state_rows: Indices
     logit_rows: Indices
-    _made: dict[Hashable, Any] = field(default_factory=dict)
+    _made: dict[Hashable, Any] = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def of(cls, step: Step) -> "PackedBatch":

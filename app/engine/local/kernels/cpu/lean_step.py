@@ -75,8 +75,7 @@ class Work(NamedTuple):
 @entry_point
 def lean_step(member: Member, work: Work) -> None:
     model, step, memory = work
-    depth: int
-    depth, width = model.attention_norm.shape
+    depth, width = len(model.attention_norm), model.attention_norm.shape[1]
     heads, epsilon, qkv_width = model.heads, model.epsilon, model.qkv.biases.shape[1]
     residual, qkv = pointer(memory.residual), pointer(memory.qkv)
     narrow, gated, room = pointer(memory.narrow), pointer(memory.gated), memory.for_products

@@ -46,7 +46,8 @@ def recur(
     launch(
         _recur,
         (len(batch.counts), heads, triton.cdiv(value_width, value_lanes)),
-        *(states, output, *inputs, *_chunks(batch, value.device)),
+        states,
+        *(output, *inputs, *_chunks(batch, value.device)),
         HEADS=heads,
         KEY_HEADS=key.shape[1],
         KEY_WIDTH=key_width,
