@@ -43,11 +43,11 @@ function route() {
   byId("confirm").close();
   for (const [, name] of ROUTES) byId(`${name}-view`).hidden = name !== view;
   for (const link of byId("nav").children) link.ariaCurrent = link.hash === `#${tab}` ? "page" : null;
-  showView(leaving.signal, decoded(address.match(pattern)[1] ?? ""));
   const heading = byId(`${view}-view`).querySelector("h1");
-  document.title = `${heading.textContent} · lasttoken`;
-  heading.focus({ preventScroll: true });
+  heading.focus({ preventScroll: true }); // first, since the view may take the focus on to a field
   scrollTo(0, 0);
+  showView(leaving.signal, decoded(address.match(pattern)[1] ?? ""));
+  document.title = `${heading.textContent} · lasttoken`;
 }
 
 /** Reloading also clears whatever the page has shown. */
