@@ -37,6 +37,7 @@ def timed(tmp_path_factory):
     return inputs
 
 
+@pytest.mark.slow
 def test_contenders_do_the_same_work_in_each_round(timed):
     assert [record.get("reason") or len(record["runs"]) for record in timed.records] == [2] * 18
     answers = {record["part"]: record for record in timed.records if record["workload"] == "answers"}
@@ -46,6 +47,7 @@ def test_contenders_do_the_same_work_in_each_round(timed):
     assert [record["lengths"] for record in timed.records if record["workload"] == "reasoning"] == [[6] * 8] * 3
 
 
+@pytest.mark.slow
 def test_accuracy_passes_true_states_and_catches_a_wrong_one(timed):
     first = timed.records[0]
     early = first | {"part": "early", "samples": [row | {"ids": row["ids"][:-1]} for row in first["samples"]]}
@@ -68,6 +70,7 @@ def server(smol_server):
         yield Server(smol_server, 0, 0, http)
 
 
+@pytest.mark.slow
 def test_long_answer_goes_on_past_an_end_token(server):
     body = {"inputs": "What is the capital of France?", "parameters": {"return_token_ids": True}}
     reply = server.post("/predict", body)
@@ -79,6 +82,7 @@ def test_long_answer_goes_on_past_an_end_token(server):
     assert len(answered) < min(gaps) <= max(gaps) == len(answered) + 6
 
 
+@pytest.mark.slow
 def test_load_sends_every_prompt(server):
     found = load.serve_clients(lambda ids: streams.stream_predict(server, ids, max_new_tokens=3), [[504, 3575]] * 3, 2)
     assert (found["clients"], found["requests"]) == (2, 3)

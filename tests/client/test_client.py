@@ -63,6 +63,7 @@ def test_parts_give_the_rows_of_one_request(smol_server, seed):
     assert joined == whole | {"hidden_by_layer": {}}
 
 
+@pytest.mark.slow
 def test_a_part_past_the_servers_limit_is_halved(strict_server):
     url, _ = strict_server
     halved = Client(url, "key").generate(PROMPTS, seed=3, **SAMPLING)
@@ -72,6 +73,7 @@ def test_a_part_past_the_servers_limit_is_halved(strict_server):
     assert difference(halved.hidden, fitting.hidden) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_scores_and_best_come_along(strict_server):
     url, verifier = strict_server
     client = Client(url, "key", rows_per_part=8)
@@ -86,6 +88,7 @@ def test_scores_and_best_come_along(strict_server):
     assert scores[range(7), result.best].tolist() == scores.max(axis=1).tolist()
 
 
+@pytest.mark.slow
 def test_the_servers_refusals_are_raised(strict_server):
     url, _ = strict_server
     with pytest.raises(errors.Unauthorized):
@@ -98,6 +101,7 @@ def test_the_servers_refusals_are_raised(strict_server):
         Client(url, "key", rows_per_part=2).embed([[1], [2], [3], [10**7]])
 
 
+@pytest.mark.slow
 def test_a_long_list_shows_progress_on_a_terminal_only(strict_server, monkeypatch, capsys):
     url, _ = strict_server
     monkeypatch.setenv("TTY_COMPATIBLE", "0")

@@ -8,8 +8,9 @@ from tests.faults.overload import flood
 from tests.faults.soak import soak
 from tests.support.servers import serve
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_a_short_soak_with_a_store_small_enough_to_preempt(tiny_llama):
     report = soak(6, 32, "--model", tiny_llama, "--kv-cache-mb", 1, compared=30)
     assert report.faults == []

@@ -86,6 +86,7 @@ def assert_exact(engine, path, lengths):
 
 
 @pytest.mark.parametrize("name", sorted(MORE | QUICK.keys()))
+@pytest.mark.slow
 def test_a_model_is_exact_in_graphs(name, tmp_path, replays):
     path = save_tiny(tmp_path, name, **QUICK.get(name, {}))
     with engine_on(path) as engine:

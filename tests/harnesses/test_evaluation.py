@@ -72,6 +72,7 @@ def test_generation_keeps_states_flags_and_three_accuracies(lasttoken_eval, smol
         assert difference(store.prompt_hidden[index], states[-1][-1 - row.n_tokens]) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_loglikelihood_tasks_equal_the_hf_back_end(lasttoken_eval, smol_server, by_hf):
     _, store, report, samples = lasttoken_eval("choices,cloze,prose", "--url", smol_server)
     for task in ("choices", "cloze", "prose"):
@@ -89,6 +90,7 @@ def test_loglikelihood_tasks_equal_the_hf_back_end(lasttoken_eval, smol_server, 
         assert difference(store.hidden[index], stock_states(text)[-1][-1]) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_chat_prompts_equal_the_hf_back_ends(lasttoken_eval, smol_server, by_hf):
     flags = ["--apply-chat-template", "--num-fewshot", 1, "--limit", 2]
     _, store, _, samples = lasttoken_eval("capitals", "--url", smol_server, *flags)
@@ -123,6 +125,7 @@ def test_only_the_text_after_the_reasoning_is_graded(lasttoken_eval, smol_server
     assert three_ways(report, "capitals", "word") == (0, None, 1)
 
 
+@pytest.mark.slow
 def test_with_no_server_a_long_prompt_is_cut_only_on_request(lasttoken_eval, short_model, task_folder, run_lm_eval):
     from lm_eval.models.huggingface import HFLM
 

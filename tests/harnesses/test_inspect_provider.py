@@ -18,6 +18,8 @@ from inspect_ai.log import read_eval_log
 from inspect_ai.model import GenerateConfig, get_model
 from inspect_ai.scorer import includes
 
+pytestmark = pytest.mark.slow
+
 samples = [Sample({FRANCE!r}, target="Paris"), Sample("Tell me a long story."), Sample("word " * 9000)]
 models = {{
     "ours": get_model("lasttoken/smol", base_url=sys.argv[1]),

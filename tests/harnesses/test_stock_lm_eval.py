@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.models import SMOL
 
+pytestmark = pytest.mark.slow
+
 
 def responses(results, task):
     return [response for record in results["samples"][task] for (response,) in record["resps"]]

@@ -1,13 +1,14 @@
 """Checkpoints in the compressed-tensors format, which the `quantized` extra reads."""
 
 import pytest
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from transformers import AutoModelForCausalLM
 
 from tests.support.models import byte_tokenizer, save_tiny
 from tests.support.services import ask, assert_exact_states, service_on
 from tests.support.stock import Stock
+
+compressors = pytest.importorskip("compressed_tensors.compressors", reason="it needs the quantized extra")
+quantization = pytest.importorskip("compressed_tensors.quantization")
 
 # The format's scheme, and the largest number that it stores.
 SCHEMES = {
@@ -20,11 +21,13 @@ def save_compressed(folder, name):
     weights, largest = SCHEMES[name]
     model = AutoModelForCausalLM.from_pretrained(save_tiny(folder / "plain", "qwen3")).requires_grad_(False)
     groups = {"all": {"targets": ["Linear"], "weights": weights}}
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    quantization.apply_quantization_config(
+        model, quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+    )
     for module in model.modules():
         if (scale := getattr(module, "weight_scale", None)) is not None:
             scale.data.copy_(module.weight.view(*scale.shape, -1).abs().amax(-1) / largest)
-    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor = compressors.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)

@@ -11,6 +11,8 @@ import pytest
 from tests.server.serving import wait_until
 from tests.support.servers import serve
 
+pytestmark = pytest.mark.slow
+
 
 def refuses_connections(url):
     address = urlsplit(url)
@@ -47,7 +49,6 @@ def test_sigterm_lets_accepted_requests_finish_and_the_log_holds_no_secret(scrip
     assert not any(word in log for word in ("private", "sesame", "Traceback", "WARNING"))
 
 
-@pytest.mark.slow
 def test_health_is_503_during_the_load_and_a_request_that_outlasts_the_drain_is_told_so(scripted_model):
     with serve("--model", scripted_model, "--no-compiled", "--drain-seconds", "0", wait=False) as server:
         wait_until(lambda: not refuses_connections(server.url))
@@ -59,7 +60,6 @@ def test_health_is_503_during_the_load_and_a_request_that_outlasts_the_drain_is_
         assert server.process.wait(60) == 0
 
 
-@pytest.mark.slow
 def test_sigterm_is_heard_when_it_reaches_another_thread(scripted_model):
     with serve("--model", scripted_model, "--no-compiled") as server:
         wait_until(lambda: "Ready" in server.log())

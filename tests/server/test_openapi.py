@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from lasttoken.service import Service
 from tests.server.serving import served
 from tests.support.models import save_tiny
@@ -18,6 +20,7 @@ def test_every_example_is_answered(scripted):
             assert scripted.post(path, json=example).status_code == 200, path
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(scripted_settings, tmp_path):
     settings = scripted_settings.model_copy(
         update={"model": save_tiny(tmp_path / "model", "llama", **SMALL), "max_rows": 8}

@@ -44,6 +44,7 @@ def test_a_resumed_run_matches_an_unbroken_one_in_everything(tmp_path, at):
     assert same(resumed.model.state_dict(), whole.model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_run_ends_with_the_same_weights(tmp_path):
     assert subprocess.run([sys.executable, toy.__file__, f"{tmp_path}@15"]).returncode == -signal.SIGKILL
     toy.main(tmp_path)
