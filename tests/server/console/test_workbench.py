@@ -124,10 +124,10 @@ def test_the_library_shows_a_file_and_asks_before_it_deletes(page, admin):
     visit(page, "Library")
     expect(page.locator("#verifiers-list")).to_contain_text("judge")
     assert fits_a_phone(page)
-    fill_in(page, **{"Filter by name": "100%"})
+    fill_in(page, **{"Filter by name": "100% é.csv"})
     expect(page.locator("#verifiers-list")).to_have_text("None by that name.")
     for keys in (["Enter"], ["Escape"], ["Tab", "Enter"]):
-        assert admin.get("/library?contains=100%25").json()["files"]
+        assert admin.get("/library", params={"contains": name}).json()["files"]
         press(page, f"Delete {name}")
         expect(page.get_by_role("dialog")).to_contain_text(f"Delete the file {name}?")
         assert keys != ["Escape"] or fits_a_phone(page)
