@@ -8,6 +8,7 @@ import pytest
 from tests.support.models import SMOL
 from tests.support.stock import TOLERANCE, Stock, difference
 
+pytestmark = pytest.mark.slow
 FRANCE = "What is the capital of France?"
 # In a process of its own, which never imports lasttoken: Inspect has to find the provider by its entry point.
 SCRIPT = f"""
@@ -17,8 +18,6 @@ from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.model import GenerateConfig, get_model
 from inspect_ai.scorer import includes
-
-pytestmark = pytest.mark.slow
 
 samples = [Sample({FRANCE!r}, target="Paris"), Sample("Tell me a long story."), Sample("word " * 9000)]
 models = {{
