@@ -193,7 +193,7 @@ def test_a_text_past_the_context_has_the_code_that_inspect_knows(client):
         "prompt": lambda: client.completions.create(model="any", prompt=[5] * 9000, stream=True),
     }
     for field, call in calls.items():
-        with pytest.raises(openai.BadRequestError, match=r"9,?000.*8,?192") as refusal:
+        with pytest.raises(openai.BadRequestError, match=r"9,?000.*8,?19[12]") as refusal:  # one less on vLLM
             call()
         assert refusal.value.code == "context_length_exceeded" and refusal.value.param.split("[")[0] == field
 

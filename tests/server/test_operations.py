@@ -49,7 +49,7 @@ def test_a_request_id_is_kept_if_plain_and_made_otherwise(scripted):
 def test_the_admin_key_empties_the_prefix_cache(smol_http):
     def cached_tokens():
         before = metric(smol_http, "cached_tokens_total")
-        smol_http.post("/embed", json={"inputs": [*range(100, 140)]})
+        smol_http.post("/embed", json={"inputs": [*range(100, 240)]})  # vLLM's blocks hold 128 tokens on a CPU
         return metric(smol_http, "cached_tokens_total") - before
 
     cached_tokens()

@@ -13,6 +13,7 @@ _OF_OUR_OWN_ENGINE = {  # test: what it asks that vLLM does not give
     "test_a_verifier_scores_each_choice_and_picks_the_best": "a temperature above 2",
     "test_info_names_the_model_and_the_limits": "the packed runner",
     "test_embed_refuses_to_cut_a_text_unless_asked": "another model",
+    "test_schemathesis_finds_no_server_error": "another model",
 }
 
 _running = ExitStack()
