@@ -247,8 +247,8 @@ def test_the_fingerprint_and_the_tokens_under_each_option_are_those_of_our_own_e
     schema = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
     json_answer = {"type": "json_schema", "json_schema": {"schema": schema | {"additionalProperties": False}}}
     as_greedy = [{"temperature": 1, "seed": 0, **each} for each in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1})]
-    if request.node.callspec.id == "gpu_runner":  # Triton's interpreter fails in vLLM's own kernel for the first two
-        del as_greedy[:2]
+    # Triton's interpreter cannot run vLLM's own kernels for these.
+    left_out = {"top_k", "top_p", "response_format"} if request.node.callspec.id == "gpu_runner" else set()
     biased = {"logit_bias": {100: 4, 101: 4, 102: 4}}
     changes = [
         *({name: 1.9, **biased} for name in ("repetition_penalty", "frequency_penalty", "presence_penalty")),
@@ -260,7 +260,7 @@ def test_the_fingerprint_and_the_tokens_under_each_option_are_those_of_our_own_e
     ]
     with service_on(service.settings.model, compiled=False) as own:
         assert service.info()["fingerprint"] == own.info()["fingerprint"]
-        for options in (*as_greedy, *changes):
+        for options in filter(left_out.isdisjoint, (*as_greedy, *changes)):
             found, expected = (ask(each, prompts(9, 6, 11), max_new_tokens=16, **options) for each in (service, own))
             # A schema lets any end token close the answer here, and only the tokenizer's own in vLLM.
             for field in ("generated", "finish_reason", *["token_ids"] * ("response_format" not in options)):
