@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InvalidInput
+from ...pages import render_page
 from ...storage.files import atomic_path, locked_folder
 from ...storage.states import StateStore
 from ...training.verifier.metrics import Array
@@ -15,7 +16,6 @@ from ...verifiers.recipe import Recipe
 from ...verifiers.verifier import FOLDER, Verifier
 from ..context import Context, Result
 from .comparison import Comparison, column_values
-from .page import render
 from .settings import PAGE, REPORT, SCORES, EvaluateVerifierSettings
 
 FORMAT, VERSION = "lasttoken verifier evaluation", 1
@@ -45,7 +45,7 @@ def run(settings: EvaluateVerifierSettings, context: Context) -> Result:
     with ExitStack() as renames:  # all are written before any is renamed
         paths = {name: renames.enter_context(atomic_path(folder / name)) for name in (REPORT, PAGE, SCORES)}
         paths[REPORT].write_text(json.dumps(report, indent=1, allow_nan=False))
-        paths[PAGE].write_text(render(report), encoding="utf-8")
+        paths[PAGE].write_text(render_page("evaluation", report), encoding="utf-8")
         with paths[SCORES].open("w") as file:
             file.writelines(f"{json.dumps(comparison.row(row))}\n" for row in range(len(store)))
     context.progress(steps, steps, "steps")

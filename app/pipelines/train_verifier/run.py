@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...pages import render_page
 from ...storage.files import atomic_path
 from ...storage.states import StateStore
 from ...training.trainer import Trainer
 from ...training.verifier.dataset import LabelledStates
-from ...training.verifier.page import render, render_probe
+from ...training.verifier.page import render
 from ...training.verifier.policies import with_policy
 from ...training.verifier.report import evaluate, quality, summary
 from ...training.verifier.running import with_running_head
@@ -63,7 +64,7 @@ def _probe(settings: TrainVerifierSettings, stores: list[StateStore], context: C
     data = Targets(stores, settings.val_split, settings.test_split, settings.seed)
     verifier, report = train_probe(data, settings.seed, lambda done: context.progress(done, len(data.layers), "layers"))
     whole = report | _about(settings)
-    outputs = _save(settings.folder(context.data_dir), verifier, whole, render_probe(whole))
+    outputs = _save(settings.folder(context.data_dir), verifier, whole, render_page("probe", whole))
     return Result(outputs, {name: report[name] for name in ("verdict", "verifier", "test", "baselines")})
 
 
