@@ -7,6 +7,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from scipy.stats import bootstrap
+
 from lasttoken.service import Service
 from lasttoken.settings import DEFAULT_MODEL, Settings
 
@@ -33,9 +36,13 @@ def scores(options: argparse.Namespace) -> None:
 
         rate(live | {"max_new_tokens": 4})
         print("| Plain, tokens/s | With live scores | Cost |\n| --- | --- | --- |")
+        costs = []
         for turn in range(options.pairs):
             rates = {scored: rate(live if scored else plain) for scored in (turn % 2, 1 - turn % 2)}
-            print(f"| {rates[0]:.1f} | {rates[1]:.1f} | {1 - rates[1] / rates[0]:+.1%} |", flush=True)
+            costs.append(1 - rates[1] / rates[0])
+            print(f"| {rates[0]:.1f} | {rates[1]:.1f} | {costs[-1]:+.1%} |", flush=True)
+    low, high = bootstrap((costs,), np.median, method="percentile", rng=0).confidence_interval
+    print(f"Median cost {np.median(costs):+.1%}; 95% interval {low:+.1%} to {high:+.1%}")
 
 
 def memory(options: argparse.Namespace) -> None:
@@ -68,7 +75,7 @@ def main() -> None:
     timing.add_argument("verifier", type=Path, help="DATA_DIR/verifiers/NAME, with a running head")
     timing.add_argument("--data", type=Path, help="GSM8K's test split; made-up questions without it")
     timing.add_argument("--inputs", type=int, default=8, help="the first so many of the workload's")
-    timing.add_argument("--pairs", type=int, default=2)
+    timing.add_argument("--pairs", type=int, default=20)
     (sizing := commands.add_parser("memory")).set_defaults(run=memory)
     sizing.add_argument("--generate", action="store_true", help="an answer of that length, in place of a text")
     options = parser.parse_args()
