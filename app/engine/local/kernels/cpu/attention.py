@@ -135,13 +135,14 @@ def _attend_run(layer: Layer, plan: Plan, run: Run, head: int, floats: Pointer, 
             added = _weigh(at(weights, place), at(scores, place), count, newest, layer.window, heads.scale)
             store(at(totals, place), added)
 
+    ahead = half if head + 1 < heads.keys else 0  # past the last head lies another block, of any sequence
     for panel in range(heads.width // PANEL):
         low = at(keys, half + panel * 2 * SEGMENT)
         high = at(low, SEGMENT)
-        multiply(sums, False, weights, run.height, low, high, shared_table, Walk(shared, stride, half, 0))
+        multiply(sums, False, weights, run.height, low, high, shared_table, Walk(shared, stride, ahead, 0))
         for index in range(run.first_piece, run.end_piece):
             piece = plan.pieces[index]
-            place, walk = piece.place * LANES, Walk(piece.blocks - skipped - shared, stride, half, 0)
+            place, walk = piece.place * LANES, Walk(piece.blocks - skipped - shared, stride, ahead, 0)
             own_weights, own_table = at(weights, shared * TILE + place), at(table, piece.table_start + shared)
             multiply(at(sums, place), True, own_weights, piece.height, low, high, own_table, walk)
             _write_panel(layer, piece, head, panel, at(sums, place), at(totals, place))

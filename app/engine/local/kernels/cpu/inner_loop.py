@@ -88,6 +88,10 @@ class _Loop:
                 self._prefetch(self._builder.gep(right, [lead]))
                 if WIDE and self._table is None:
                     self._prefetch(self._builder.gep(right, [self._walk.stride]), _FIRST_LEVEL)
+            if WIDE and len(sums) == ROWS and not self._left_paired:  # the next tile's lines are all needed at once
+                coming = self._nth(self._at(tile, TILE), step.index, ROWS * inputs)
+                for part in range(inputs):
+                    self._prefetch(self._at(coming, part * ROWS), _FIRST_LEVEL)
             self._float_step(sums, self._nth(tile, step.index, inputs), rights)
 
     def _float_step(self, sums: _Sums, left: ir.Value, rights: list[ir.Value]) -> None:
