@@ -2,7 +2,7 @@
 
 import gc
 import logging
-import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -100,7 +100,7 @@ def _obstacle_to_compiling(forward: Forward) -> str | None:
         return "this checkpoint is quantized already"
     if forward.dtype == torch.float16:
         return "it needs the dtype float32 or bfloat16"
-    return None if cpu_has("avx2") and os.name == "posix" else "it needs an x86 CPU with AVX2, and not Windows"
+    return None if cpu_has("avx2") and sys.platform == "linux" else "it needs Linux, and an x86 CPU with AVX2"
 
 
 def _obstacle_to_int8(forward: Forward) -> str | None:
