@@ -84,8 +84,9 @@ def curve(answers: list[list[Row]], chosen: Pruning) -> None:
         return f"{sum(map(sum, lengths)) / tokens.sum():.0%} | {cell(measured, 'x', '+.3f')}"
 
     print("| Horizon | By score: tokens | Accuracy | By logprob: tokens | Accuracy |\n" + "| --- " * 5 + "|")
-    for rule in sorted([*rules_for(scored, 1), chosen], key=lambda each: -each.horizon):
-        print(f"| {rule.horizon} | {cells(rule, scored)} | {cells(rule, likely)} |")
+    rules = {rule.horizon: rule for rule in [*rules_for(scored, 1), chosen]}
+    for horizon, rule in sorted(rules.items(), reverse=True):
+        print(f"| {horizon} | {cells(rule, scored)} | {cells(rule, likely)} |")
 
 
 def timed(service: Service, questions: list[Row], horizon: int) -> None:
@@ -107,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--questions", type=int, default=120)
+    parser.add_argument("--questions", type=int, default=200)
     parser.add_argument("--time", type=int, metavar="QUESTIONS", help="time so many, in place of the curve")
     options = parser.parse_args()
     verifier, _ = trained(options.work, NAME, 0, **_SPLITS)
