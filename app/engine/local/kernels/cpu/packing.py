@@ -17,7 +17,8 @@ _LARGEST_INT8 = 127
 class Matrices(NamedTuple):
     """Linear layers of one shape, with their outputs padded to whole panels."""
 
-    weights: Elements  # [matrices, panels, segments, 2 strips]
+    # [matrices, 2 strips, panels, segments, elements]: two runs of memory in order, which the CPU fetches by itself
+    weights: Elements
     biases: Floats  # [matrices, columns]
 
 
@@ -33,7 +34,7 @@ def empty_matrices(count: int, outputs: int, inputs: int, dtype: torch.dtype) ->
     segments, size = (
         (inputs // GROUP, SCALE_BYTES + GROUP * LANES) if dtype == torch.int8 else (inputs // LANES, SEGMENT)
     )
-    weights = aligned(count, columns // PANEL, segments, 2 * size, dtype=element_type(dtype))
+    weights = aligned(count, 2, columns // PANEL, segments, size, dtype=element_type(dtype))
     return Matrices(weights, aligned(count, columns))
 
 
@@ -41,15 +42,15 @@ def pack(into: Matrices, index: int, weight: Tensor, bias: Tensor | None) -> Non
     """`weight` is [outputs, inputs]."""
     if bias is not None:
         into.biases[index, : len(bias)] = bias.float().numpy()
-    places = as_tensor(into.weights[index]).split(_PANELS_AT_ONCE)
-    for part, place in zip(weight.split(_PANELS_AT_ONCE * PANEL), places, strict=True):
-        padded, strips = pad(part, (0, 0, 0, -len(part) % PANEL)), place.unflatten(2, (2, -1))
-        if place.dtype == torch.int8:
+    places = as_tensor(into.weights[index]).permute(1, 2, 0, 3).split(_PANELS_AT_ONCE)
+    for part, strips in zip(weight.split(_PANELS_AT_ONCE * PANEL), places, strict=True):
+        padded = pad(part, (0, 0, 0, -len(part) % PANEL))
+        if strips.dtype == torch.int8:
             integers, scales = quantized(padded)
             _lay_out(scales.view(torch.int8), strips[..., :SCALE_BYTES], 2)
             _lay_out(integers, strips[..., SCALE_BYTES:], 2)
         else:
-            _lay_out(padded, strips, 4 // place.itemsize)
+            _lay_out(padded, strips, 4 // strips.itemsize)
 
 
 def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,7 @@ SET, ADD, PLAIN, SILU_GATE, GELU_GATE = range(5)
 
 _BLOCK_BYTES = 300_000  # of rows, which stay in a core's own cache while the weights stream past
 _FEWEST_TILES = 36 // ROWS  # with fewer rows than this in a block, memory cannot bring the weights fast enough
-_NEAR_BYTES = 4096  # with one tile, fetch only just ahead
+_NEAR_BYTES = 2048  # with one tile, fetch only just ahead
 _LARGEST_INT16 = 32767
 # GELU by tanh is x * sigmoid(x * (linear + cubic * x * x)), as SiLU is x * sigmoid(x).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -61,11 +61,11 @@ def product(
     member: Member, target: Target, left: Pointer, rows: int, matrices: Matrices, index: int, room: Scratch
 ) -> None:
     """A tiled `left` times one of the matrices, plus its bias."""
-    _, panels, segments, stride = matrices.weights.shape
+    _, _, panels, segments, stride = matrices.weights.shape
     weights, biases = pointer(matrices.weights[index]), pointer(matrices.biases[index])
     sums, scales = pointer(room.sums[member.number]), pointer(room.scales)
     quantized = item_bytes(weights) == 1
-    inputs, panel_size = segments * (GROUP if quantized else LANES), segments * stride
+    inputs, strip_size = segments * (GROUP if quantized else LANES), segments * stride
     if quantized:
         for row in claim_rows(member, rows):
             integers = at(pointer(room.integers), row // ROWS * ROWS * inputs + row % ROWS * GROUP)
@@ -80,15 +80,15 @@ def product(
         block, run = part // runs, part % runs
         first, count = tiles * block // blocks, tiles * (block + 1) // blocks - tiles * block // blocks
         for panel in range(panels * run // runs, panels * (run + 1) // runs):
-            strip = at(weights, panel * panel_size)
+            strip = at(weights, panel * strip_size)
             for tile in range(first, first + count):
                 # Each tile fetches its share of the next panel, so that memory is busy all the time.
-                ahead = panel_size + panel_size * (tile - first) // count
+                ahead = strip_size + strip_size * (tile - first) // count
                 if count == 1:
                     ahead = _NEAR_BYTES // item_bytes(weights)
                 height, walk = min(ROWS, rows - tile * ROWS), Walk(segments, stride, ahead, stride // count - stride)
                 source = at(operand, tile * ROWS * inputs)
-                multiply(sums, False, source, height, strip, at(strip, stride // 2), None, walk)
+                multiply(sums, False, source, height, strip, at(strip, panels * strip_size), None, walk)
                 for row in range(height):
                     scale = load(at(scales, (tile * ROWS + row) * LANES)) if quantized else splat(1)
                     low = fma(load(at(sums, row * LANES)), scale, load(at(biases, panel * PANEL)))
