@@ -36,13 +36,13 @@ def request(batch: list[Example], settings: CollectSettings, with_prompt_state: 
     return {"inputs": [_input(example, settings) for example in batch], "parameters": parameters}
 
 
-def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSettings) -> list[Sample]:
+def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSettings, id_ending: str) -> list[Sample]:
     samples, grader = [], Grader(settings.grading, settings.grading_function)
     places = [(example, index) for example in batch for index in range(sample_count(example, settings))]
     for row, (example, index) in enumerate(places):
         generated, logprobs = example.kind == "generate", reply["logprobs"][row]
         sample = Sample(
-            id=f"{example.id}/{index}" if sample_count(example, settings) > 1 else example.id,
+            id=f"{example.id}/{index}" if sample_count(example, settings) > 1 else example.id + id_ending,
             group=example.group,
             text=reply["generated"][row] if generated else example.text,
             label=example.label,

@@ -109,7 +109,8 @@ def _fill_store(settings: CollectSettings, context: Context, survey: _Survey) ->
         stores = [main]
         if survey.generates and settings.sampling_temperature > 0:
             greedily = settings.greedily()
-            greedy = _Store(greedily, resume and holds_rows(greedily.output), writers)
+            id_ending = f"/{GREEDY}" if settings.n == 1 else ""  # a lone sample has its question's id already
+            greedy = _Store(greedily, resume and holds_rows(greedily.output), writers, id_ending)
             if greedy.cursor.count < main.cursor.count:
                 fill([greedy], islice(read_examples(settings), greedy.cursor.count, main.cursor.count))
             stores.append(greedy)
@@ -143,8 +144,8 @@ class _Cursor:
 class _Store:
     """A store that is being filled, and how far into the file it has come."""
 
-    def __init__(self, settings: CollectSettings, resume: bool, writers: ExitStack) -> None:
-        self.settings = settings
+    def __init__(self, settings: CollectSettings, resume: bool, writers: ExitStack, id_ending: str = "") -> None:
+        self.settings, self._id_ending = settings, id_ending
         every = settings.every if settings.position == "all" else 0
         writer = StoreWriter(
             settings.output, _fixed(settings), resume=resume, store_dtype=settings.store_dtype, every=every
@@ -155,7 +156,7 @@ class _Store:
     def add(self, answered: Answered, reply: Reply | None) -> None:
         batch = answered.batch
         if reply:
-            self.writer.append(samples_of(batch, reply, self.settings), states_of(reply))
+            self.writer.append(samples_of(batch, reply, self.settings, self._id_ending), states_of(reply))
         elif answered.refusal:
             self.cursor.refused.append({"row": _by_name(self.settings, batch[0].where), "cause": answered.refusal})
         self.cursor.advance(batch)

@@ -126,8 +126,9 @@ class ByGrading:
             raise InvalidInput(f"{self._store.path} has no finished answer with references to grade against: {cause}")
 
     def _references_for(self, sample: Sample, is_greedy: bool) -> dict[str, Any]:
-        is_numbered = self._samples_have_numbers and not is_greedy and sample.generated is not False
-        names = [sample.id.rpartition("/")[0], sample.id] if is_numbered else [sample.id]
+        # Several samples are ID/0, ID/1 and so on. Beside a lone one, the greedy answer is ID/greedy.
+        has_ending = self._samples_have_numbers != is_greedy and sample.generated is not False
+        names = [sample.id.rpartition("/")[0], sample.id] if has_ending else [sample.id]
         if not (given := next((self._given[name] for name in names if name in self._given), None)):
             return {}
         if sample.question and given.question not in sample.question:

@@ -7,7 +7,7 @@ import pytest
 from lasttoken.errors import Conflict, InvalidInput
 from lasttoken.pipelines.collect import run
 from lasttoken.pipelines.context import Watcher
-from lasttoken.pipelines.kinds import collect
+from lasttoken.pipelines.kinds import collect, relabel
 from lasttoken.storage.states import StateStore
 from lasttoken.verifiers.recipe import Recipe
 from tests.support.models import SMOL, save_tiny
@@ -135,6 +135,21 @@ def test_sampled_answers_come_with_the_greedy_one(job, tmp_path):
     resumed = job(rows=rows, system_prompt="Be brief.", resume=True)
     assert (len(resumed), len(resumed.greedy), resumed.greedy.manifest.complete) == (37, 9, True)
     assert job(rows=rows, n=1, overwrite=True).greedy is None
+
+
+def test_a_lone_sample_and_its_greedy_answer_can_be_judged_apart(job, tmp_path):
+    store = job(rows=[{"question": "Why?"}], n=1, temperature=1, max_new_tokens=40)
+    assert [(each.id, each.hit_cap) for each in (*store, *store.greedy)] == [("0", 0), ("0/greedy", 0)]
+
+    def labels(**source):
+        relabel(store=store.path, output=tmp_path / "judged", overwrite=True, **source)
+        judged = StateStore(tmp_path / "judged")
+        return [each.label for each in (*judged, *judged.greedy)]
+
+    given = write(tmp_path / "labels.jsonl", [{"id": "0", "label": 0}, {"id": "0/greedy", "label": 1}])
+    assert labels(labels_file=given) == [0, 1]
+    references = write(tmp_path / "references.jsonl", [{"id": "0", "answers": "no such answer"}])
+    assert labels(grading="exact", references_file=references) == [0, 0]
 
 
 def test_a_row_that_the_model_refuses_is_named_and_can_be_corrected(job, tmp_path):
