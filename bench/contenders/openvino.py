@@ -17,6 +17,8 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # read on import
 import openvino
 import openvino_genai
 
+_BLOCK_TOKENS = 32
+
 
 class OpenVino(Contender):
     defaults: ClassVar = {
@@ -73,8 +75,10 @@ class OpenVino(Contender):
             self.run(workload.warm_up)
 
     def run(self, workload: Workload) -> Output:
-        if self.settings["prefix_caching"] and workload.shared_prefix:  # prompts of one call do not share
-            self._generate([workload.shared_prefix], max_new_tokens=1)
+        # Prompts of one call do not share. Whole blocks only: rows that share a part of one get other answers.
+        whole = len(workload.shared_prefix) // _BLOCK_TOKENS * _BLOCK_TOKENS
+        if self.settings["prefix_caching"] and whole:
+            self._generate([workload.shared_prefix[:whole]], max_new_tokens=1)
         options: dict[str, Any] = {"max_new_tokens": max(1, workload.max_new_tokens)}
         options["ignore_eos"] = workload.ignore_eos
         if workload.temperature:
