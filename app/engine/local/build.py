@@ -1,5 +1,6 @@
 """From a loaded model to a running engine."""
 
+import math
 import re
 import threading
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from .scheduling.scheduler import Scheduler
 from .sizing import store_sizes
 from .speculation import Speculation
 
-# So many tokens take the compiled kernels as long to compute as the weights take to read.
+# So many tokens take the compiled kernels as long to compute as 16-bit weights take to read.
 _FIXED_COST = {torch.bfloat16: 12, torch.float32: 5}
 
 
@@ -77,13 +78,13 @@ def _build(load_model: Callable[[], Any], options: EngineOptions, codec: TextCod
         max_batch_tokens=max_tokens,
         layers=None if len(forward.layers) > forward.depth else frozenset(readable),
     )
-    speculation = _speculation(choice, scheduler.memory) if options.speculate else None
+    speculation = _speculation(choice, scheduler.memory, asked.int8) if options.speculate else None
     return LocalEngine(Loop(scheduler, choice.runner, codec.decode_known if codec else None, speculation), facts)
 
 
-def _speculation(choice: Choice, memory: Memory) -> Speculation | None:
+def _speculation(choice: Choice, memory: Memory, int8: bool) -> Speculation | None:
     """A recurrent state cannot take a wrong guess back, and with experts each guess has other weights to read."""
     experts = any(re.search("Expert|Mo[eE]", type(module).__name__) for module in choice.forward.called)
     if choice.kernels not in ("lean", "compiled") or memory.slots.size or experts:
         return None
-    return Speculation(memory, _FIXED_COST[choice.forward.dtype])
+    return Speculation(memory, math.ceil(_FIXED_COST[choice.forward.dtype] / (2 if int8 else 1)))
