@@ -18,9 +18,9 @@ from tests.support.models import GPT2, SMOL, TINY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
 
-LEAN = {SMOL, "llama", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "smollm3"}
+LEAN = {SMOL, "llama", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "smollm3", "lean_hybrid"}
 STOCK = {"long_rope"}
-RECURRENT = {"hybrid", "hybrid_moe"}
+RECURRENT = {"hybrid", "lean_hybrid", "hybrid_moe"}
 CASES = [
     *((name, {}) for name in (SMOL, GPT2, *TINY)),
     *((name, {"compiled": False}) for name in ("mistral", "hybrid")),
@@ -159,7 +159,9 @@ def test_float32_weights_that_would_not_survive_sixteen_bits_are_kept_whole(tmp_
         assert_exact_states(ask(service, prompts(3, seed=5), max_new_tokens=4), Stock.of(path), 2e-5)
 
 
-@pytest.mark.parametrize("name", [pytest.param(SMOL, marks=pytest.mark.slow), "hybrid_moe"])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(each, marks=pytest.mark.slow) for each in (SMOL, "lean_hybrid")), "hybrid_moe"]
+)
 def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_path):
     # Every expert runs: in so small a model, a rounding that picks another one moves stock's own states by a third.
     path = save_tiny(tmp_path, name, num_experts_per_tok=4) if name in TINY else name
@@ -181,7 +183,7 @@ def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_pat
 
 
 @pytest.mark.skipif(not cpu_has("avx2"), reason="the compiled kernels need AVX2")
-@pytest.mark.parametrize("name", ["qwen3", "hybrid_moe"])
+@pytest.mark.parametrize("name", ["qwen3", "lean_hybrid", "hybrid_moe"])
 def test_the_number_of_threads_changes_no_bit(name, tmp_path, monkeypatch):
     path, replies = save_tiny(tmp_path, name), []
     for threads in (1, 3):

@@ -15,7 +15,11 @@ PROMPTS = [list(range(10, 50)), [7, 8, 9]]
 
 
 @pytest.mark.parametrize(
-    ("name", "kernels"), [pytest.param("llama", "lean", marks=pytest.mark.slow), ("qwen3_moe", "compiled")]
+    ("name", "kernels"),
+    [
+        *(pytest.param(name, "lean", marks=pytest.mark.slow) for name in ("llama", "lean_hybrid")),
+        ("qwen3_moe", "compiled"),
+    ],
 )
 def test_states_are_those_of_the_rounded_weights(name, kernels, tmp_path):
     path = save_tiny(tmp_path, name)

@@ -60,6 +60,13 @@ TINY = {
         {"text_config": SHAPE | _GEMMA3, "vision_config": _VISION | {"image_size": 28, "patch_size": 14}},
     ),
     "hybrid": ("qwen3_5_text", SHAPE | _LINEAR),
+    "lean_hybrid": (  # the lean step needs wider rotations than those of "hybrid"
+        "qwen3_5_text",
+        SHAPE
+        | _LINEAR
+        | {"layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2, "num_hidden_layers": 6}
+        | {"head_dim": 64, "partial_rotary_factor": 0.5, "attention_bias": True},
+    ),
     "hybrid_moe": ("qwen3_next", SHAPE | _LINEAR | _EXPERTS | {"shared_expert_intermediate_size": 32}),
     "long_rope": ("llama", SHAPE | {"rope_parameters": _LONG_ROPE | {"original_max_position_embeddings": 40}}),
 }

@@ -1,4 +1,4 @@
-"""A whole step of a Llama-like model in one compiled call. The residual stream stays in float32."""
+"""A whole step of a Llama-like model, or of Qwen3.5, in one compiled call. The residual stream stays in float32."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from . import attention, products
 from .attention import Heads, Layer, attend, store_kv
 from .attention_plan import Plan
 from .compiler import kernel
+from .hybrid import Hybrid, add_delta_net, apply_gate, project_gate
 from .packing import Matrices
 from .products import ADD, PLAIN, SET, Target, product
 from .rows import copy_row, normalise, normalise_row
@@ -20,14 +21,16 @@ class Model(NamedTuple):
     epsilon: float
     gate: int  # SILU_GATE or GELU_GATE
     embeddings: Elements
-    # One for each layer. A norm that the model lacks is empty.
-    attention_norm: Floats
+    # One for each layer with attention. A norm that the model lacks is empty.
     qkv: Matrices
     head_norms: Floats  # the queries', then the keys'
     rotations: Indices  # which of the step's cosines and sines, or -1 for none
     windows: Indices
     output: Matrices
     output_norm: Floats
+    # One for each layer.
+    attends: Indices  # 0 for a delta net, which the last layer is not
+    input_norm: Floats
     mlp_norm: Floats
     gate_up: Matrices
     down: Matrices
@@ -52,7 +55,7 @@ class Inputs(NamedTuple):
 
 
 class Memory(NamedTuple):
-    store: Elements  # [layers, blocks, one block]
+    store: Elements  # [layers with attention, blocks, one block]
     # Tiled.
     residual: Floats
     used_residual: Floats
@@ -70,40 +73,39 @@ class Work(NamedTuple):
     model: Model
     inputs: Inputs
     memory: Memory
+    hybrid: Hybrid | None
 
 
 @entry_point
 def lean_step(member: Member, work: Work) -> None:
-    model, step, memory = work
-    depth, width = len(model.attention_norm), model.attention_norm.shape[1]
-    heads, epsilon, qkv_width = model.heads, model.epsilon, model.qkv.biases.shape[1]
+    model, step, memory, hybrid = work
+    depth, width = len(model.input_norm), len(model.final_norm)
+    heads, epsilon = model.heads, model.epsilon
     residual, qkv = pointer(memory.residual), pointer(memory.qkv)
     narrow, gated, room = pointer(memory.narrow), pointer(memory.gated), memory.for_products
-    plan, rows = step.every, len(step.tokens)
+    plan, rows, attended = step.every, len(step.tokens), 0
 
     for row in claim_rows(member, rows):
         copy_row(row_of(residual, width, row), TILE, pointer(model.embeddings[step.tokens[row]]), LANES, width)
 
     for layer in range(depth):
         _copy_states(member, memory.states, step.state_places[layer], residual, step.state_rows)
-        layer_store, kind = pointer(memory.store[layer]), model.rotations[layer]
-        normalise(member, narrow, residual, pointer(model.attention_norm[layer]), rows, width, epsilon)
-        product(member, Target(SET, qkv, gated), narrow, rows, model.qkv, layer, room)
-        for row in claim_rows(member, rows):
-            qkv_row = row_of(qkv, qkv_width, row)
-            if model.head_norms.shape[1]:
-                _normalise_heads(qkv_row, heads, pointer(model.head_norms[layer]), epsilon)
-            if kind >= 0:
-                _rotate(qkv_row, heads, pointer(step.cos[kind, row]), pointer(step.sin[kind, row]), step.cos.shape[2])
-            store_kv(layer_store, heads, qkv_row, step.slots, row)
+        normalise(member, narrow, residual, pointer(model.input_norm[layer]), rows, width, epsilon)
+        if model.attends[layer]:
+            _project_qkv(member, model, step, memory, attended)
+            project_gate(member, hybrid, attended, narrow, rows, room)
+            if layer == depth - 1:
+                plan, rows, source, residual = step.used, len(step.used.rows), residual, pointer(memory.used_residual)
+                for row in claim_rows(member, rows):
+                    copy_row(row_of(residual, width, row), TILE, row_of(source, width, plan.rows[row]), TILE, width)
+            reading = Layer(narrow, qkv, pointer(memory.store[attended]), heads, model.windows[attended])
+            attend(member, reading, plan, memory.for_attention)
+            apply_gate(member, hybrid, narrow, plan.rows)
+            _add_product(member, residual, narrow, rows, model.output, model.output_norm, attended, epsilon, memory)
+            attended += 1
+        else:
+            add_delta_net(member, hybrid, layer - attended, residual, narrow, rows, epsilon, room)
 
-        if layer == depth - 1:
-            plan, rows, source, residual = step.used, len(step.used.rows), residual, pointer(memory.used_residual)
-            for row in claim_rows(member, rows):
-                copy_row(row_of(residual, width, row), TILE, row_of(source, width, plan.rows[row]), TILE, width)
-
-        attend(member, Layer(narrow, qkv, layer_store, heads, model.windows[layer]), plan, memory.for_attention)
-        _add_product(member, residual, narrow, rows, model.output, model.output_norm, layer, epsilon, memory)
         normalise(member, narrow, residual, pointer(model.mlp_norm[layer]), rows, width, epsilon)
         product(member, Target(model.gate, residual, gated), narrow, rows, model.gate_up, layer, room)
         _add_product(member, residual, gated, rows, model.down, model.down_norm, layer, epsilon, memory)
@@ -115,6 +117,21 @@ def lean_step(member: Member, work: Work) -> None:
     for row in claim_rows(member, scored):
         copy_row(row_of(narrow, width, row), TILE, row_of(qkv, width, step.logits_in_used[row]), TILE, width)
     product(member, Target(PLAIN, pointer(memory.logits), gated), narrow, scored, model.head, 0, room)
+
+
+@kernel
+def _project_qkv(member: Member, model: Model, step: Inputs, memory: Memory, layer: int) -> None:
+    """Leaves the queries in `qkv`, and the keys and values in the store too."""
+    qkv, rows, heads, kind = pointer(memory.qkv), len(step.tokens), model.heads, model.rotations[layer]
+    target = Target(SET, qkv, pointer(memory.gated))
+    product(member, target, pointer(memory.narrow), rows, model.qkv, layer, memory.for_products)
+    for row in claim_rows(member, rows):
+        qkv_row = row_of(qkv, model.qkv.biases.shape[1], row)
+        if model.head_norms.shape[1]:
+            _normalise_heads(qkv_row, heads, pointer(model.head_norms[layer]), model.epsilon)
+        if kind >= 0:
+            _rotate(qkv_row, heads, pointer(step.cos[kind, row]), pointer(step.sin[kind, row]), step.cos.shape[2])
+        store_kv(pointer(memory.store[layer]), heads, qkv_row, step.slots, row)
 
 
 @kernel

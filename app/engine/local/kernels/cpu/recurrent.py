@@ -16,14 +16,14 @@ from .team import Member, claim, entry_point, team_size
 from .tiles import PANEL, Elements, Floats, elements
 
 
-class _Chunks(NamedTuple):
+class Chunks(NamedTuple):
     first_rows: Indices
     counts: Indices
     slots: Indices
 
 
-class _Convolution(NamedTuple):
-    chunks: _Chunks
+class Convolution(NamedTuple):
+    chunks: Chunks
     windows: Floats  # [slots, taps - 1, channels], the oldest input first
     inputs: Elements  # [tokens, channels]
     weight: Floats  # [taps, channels]
@@ -32,8 +32,8 @@ class _Convolution(NamedTuple):
     out: Elements
 
 
-class _Recurrence(NamedTuple):
-    chunks: _Chunks
+class Recurrence(NamedTuple):
+    chunks: Chunks
     memories: Floats  # [slots, heads, key width, value width], ordered as above
     query: Floats  # [tokens, key heads, key width]
     key: Floats
@@ -49,8 +49,8 @@ def convolve(
 ) -> Tensor:
     out = inputs.new_empty(inputs.shape)
     taps, offsets = elements(weight.T.float()), elements(torch.zeros(len(weight)) if bias is None else bias.float())
-    chunks = _Chunks(batch.first_rows, batch.counts, batch.state_slots)
-    _convolve(team_size(), _Convolution(chunks, states.numpy(), elements(inputs), taps, offsets, silu, elements(out)))
+    chunks = Chunks(batch.first_rows, batch.counts, batch.state_slots)
+    _convolve(team_size(), Convolution(chunks, states.numpy(), elements(inputs), taps, offsets, silu, elements(out)))
     return out
 
 
@@ -65,13 +65,23 @@ def recur(
 ) -> Tensor:
     out = value.new_empty(value.shape)
     tensors = query, key, value, log_decay.exp(), log_decay if beta is None else beta, out
-    chunks = _Chunks(batch.first_rows, batch.counts, batch.state_slots)
-    _recur(team_size(), _Recurrence._make([chunks, states.numpy(), *map(elements, tensors), beta is not None]))
+    chunks = Chunks(batch.first_rows, batch.counts, batch.state_slots)
+    _recur(team_size(), Recurrence._make([chunks, states.numpy(), *map(elements, tensors), beta is not None]))
     return out
 
 
 @entry_point
-def _convolve(member: Member, work: _Convolution) -> None:
+def _convolve(member: Member, work: Convolution) -> None:
+    convolve_chunks(member, work)
+
+
+@entry_point
+def _recur(member: Member, work: Recurrence) -> None:
+    recur_chunks(member, work)
+
+
+@kernel
+def convolve_chunks(member: Member, work: Convolution) -> None:
     chunks, threads = work.chunks, member.threads
     _, held, channels = work.windows.shape
     segments = channels // LANES
@@ -105,8 +115,8 @@ def _input(window: Pointer, inputs: Pointer, held: int, place: int, channels: in
     return load(at(inputs, (place - held) * channels + channel))
 
 
-@entry_point
-def _recur(member: Member, work: _Recurrence) -> None:
+@kernel
+def recur_chunks(member: Member, work: Recurrence) -> None:
     chunks = work.chunks
     _, heads, key_width, value_width = work.memories.shape
     for part in claim(member, len(chunks.counts) * heads):
@@ -118,7 +128,7 @@ def _recur(member: Member, work: _Recurrence) -> None:
 
 
 @kernel
-def _advance(panel: Pointer, work: _Recurrence, row: int, head: int, column: int) -> None:
+def _advance(panel: Pointer, work: Recurrence, row: int, head: int, column: int) -> None:
     """One token on one panel. The query reads the old memory beside the key, and is then corrected for the write."""
     heads, key_width = work.memories.shape[1], work.memories.shape[2]
     shared = head * work.key.shape[1] // heads
