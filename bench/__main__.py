@@ -10,7 +10,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from lasttoken.errors import LasttokenError
+from lasttoken.core.errors import LasttokenError
 
 from .contenders import CONTENDERS
 from .plan import DEFAULT_MODEL, Plan

@@ -13,17 +13,17 @@ import numpy as np
 from scipy.stats import binomtest
 
 from lasttoken import Client, StateStore, Verifier, collect, train_verifier
+from lasttoken.answer.calibration import calibrate
+from lasttoken.answer.fitting import fit_policy
+from lasttoken.answer.policy import Policy
+from lasttoken.answer.replay import Outcomes, episodes_of, replay
 from lasttoken.client import Result
-from lasttoken.pipelines.collect.grading import is_right, reference_form
-from lasttoken.storage.files import MANIFEST
-from lasttoken.storage.states import Manifest
-from lasttoken.training.verifier.answering import OWN, RIVAL, by_logprob, share_of
-from lasttoken.training.verifier.calibration import calibrate
-from lasttoken.training.verifier.dataset import LabelledStates
-from lasttoken.training.verifier.metrics import Array, Bootstrap, with_interval
-from lasttoken.training.verifier.policies import fit_policy
-from lasttoken.training.verifier.replay import Outcomes, episodes_of, replay
-from lasttoken.verifiers.policy import Policy
+from lasttoken.core.files import MANIFEST
+from lasttoken.evaluation.answer_mode import OWN, RIVAL, by_logprob, share_of
+from lasttoken.evaluation.metrics import Array, Bootstrap, with_interval
+from lasttoken.grading.grader import is_right, reference_form
+from lasttoken.store.states import Manifest
+from lasttoken.verifier.fit.dataset import LabelledStates
 
 from .servers import lasttoken_server
 from .verifier import DATASETS, FEW_SHOT, LAYERS, cell

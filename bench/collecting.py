@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from lasttoken.client import Client
-from lasttoken.settings import DEFAULT_MODEL
+from lasttoken.core.settings import DEFAULT_MODEL
 
 from .machine import describe_machine
 from .questions import Question, made_up_questions, read_questions

@@ -18,8 +18,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from lasttoken.settings import DEFAULT_MODEL
-from lasttoken.storage.states import Sample, StateStore
+from lasttoken.core.settings import DEFAULT_MODEL
+from lasttoken.store.states import Sample, StateStore
 
 from .machine import cores, describe_machine
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from lasttoken.storage.state_writer import States, StoreWriter
-from lasttoken.storage.states import Origin, Sample
+from lasttoken.store.states import Origin, Sample
+from lasttoken.store.writer import States, StoreWriter
 
 from .machine import describe_machine
 from .memory import own_peak_rss

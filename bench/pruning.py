@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from lasttoken.pipelines.collect.grading import Grader
+from lasttoken.core.settings import Settings
+from lasttoken.evaluation.metrics import Array, Bootstrap, with_interval
+from lasttoken.grading.grader import Grader
 from lasttoken.service import Service
-from lasttoken.settings import Settings
-from lasttoken.storage.states import Sample
-from lasttoken.training.verifier.metrics import Array, Bootstrap, with_interval
-from lasttoken.training.verifier.pruning import Trace, best_of, rules_for, spent
-from lasttoken.verifiers.pruning import Pruning
+from lasttoken.store.states import Sample
+from lasttoken.verifier.fit.horizon import Trace, best_of, rules_for, spent
+from lasttoken.verifier.pruning import Pruning
 
 from .machine import describe_machine
 from .subsets import SUBSETS, shuffled_groups

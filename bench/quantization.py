@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from lasttoken.core.settings import Settings
+from lasttoken.evaluation.metrics import Bootstrap, auroc_of
 from lasttoken.pipelines.train_verifier.settings import TrainVerifierSettings
 from lasttoken.service import Service
-from lasttoken.settings import Settings
-from lasttoken.storage.states import StateStore
-from lasttoken.training.verifier.dataset import LabelledStates
-from lasttoken.training.verifier.metrics import Bootstrap, auroc_of
-from lasttoken.verifiers.verifier import Verifier
+from lasttoken.store.states import StateStore
+from lasttoken.verifier.fit.dataset import LabelledStates
+from lasttoken.verifier.verifier import Verifier
 
 _SPLIT_SETTINGS = ("val_split", "test_split", "seed", "calibration_split")
 

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 
 ROWS_NEEDED = 700
 _NAMES = ("Ana", "Ben", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivo", "June")

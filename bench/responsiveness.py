@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 import numpy as np
 
-from lasttoken.settings import DEFAULT_MODEL
+from lasttoken.core.settings import DEFAULT_MODEL
 
 from .machine import describe_machine
 from .servers import Server, lasttoken_server

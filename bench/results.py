@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 
 from .plan import Plan, Record
 

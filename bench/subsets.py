@@ -10,8 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from lasttoken.core.settings import DEFAULT_MODEL
 from lasttoken.pipelines.kinds import collect
-from lasttoken.settings import DEFAULT_MODEL
 
 from .verifier import DATASETS, LAYERS
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import bootstrap
 
+from lasttoken.core.settings import DEFAULT_MODEL, Settings
 from lasttoken.service import Service
-from lasttoken.settings import DEFAULT_MODEL, Settings
 
 from .machine import describe_machine
 from .questions import made_up_questions, read_questions

@@ -13,11 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from lasttoken.pipelines.kinds import train_verifier
-from lasttoken.storage.states import StateStore
-from lasttoken.training.verifier.best_of_n import majority_pick, top_pick
-from lasttoken.training.verifier.dataset import LabelledStates
-from lasttoken.training.verifier.metrics import (
+from lasttoken.evaluation.best_of_n import majority_pick, top_pick
+from lasttoken.evaluation.metrics import (
     Array,
     Bootstrap,
     Statistic,
@@ -26,10 +23,13 @@ from lasttoken.training.verifier.metrics import (
     rows_by_group,
     with_interval,
 )
-from lasttoken.training.verifier.splits import merged_groups
-from lasttoken.training.verifier.tokens import scores_at
-from lasttoken.verifiers.heads import Head, sigmoid
-from lasttoken.verifiers.verifier import Verifier
+from lasttoken.pipelines.kinds import train_verifier
+from lasttoken.store.states import StateStore
+from lasttoken.verifier.fit.dataset import LabelledStates
+from lasttoken.verifier.fit.splits import merged_groups
+from lasttoken.verifier.fit.tokens import scores_at
+from lasttoken.verifier.heads import Head, sigmoid
+from lasttoken.verifier.verifier import Verifier
 
 from .verifier import DATASETS, cell
 

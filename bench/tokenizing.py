@@ -19,8 +19,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
-from lasttoken.settings import DEFAULT_MODEL
-from lasttoken.storage.corpus import DELIMITER
+from lasttoken.core.settings import DEFAULT_MODEL
+from lasttoken.corpus.documents import DELIMITER
 
 from .machine import cores, describe_machine
 from .memory import PeakRss

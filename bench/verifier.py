@@ -8,10 +8,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from lasttoken.core.files import MANIFEST
+from lasttoken.core.settings import DEFAULT_MODEL
 from lasttoken.pipelines.kinds import collect, train_verifier
-from lasttoken.settings import DEFAULT_MODEL
-from lasttoken.storage.files import MANIFEST
-from lasttoken.storage.states import Manifest
+from lasttoken.store.states import Manifest
 
 LAYERS = [6, 9, 12, 15, 18, 21, 24, 27]
 # The model rambles in chat, whatever it is told. After these examples it answers in a word or two.

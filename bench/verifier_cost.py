@@ -10,9 +10,9 @@ from statistics import median
 
 import numpy as np
 
-from lasttoken.storage.state_writer import States, StoreWriter
-from lasttoken.storage.states import Origin, Sample
-from lasttoken.verifiers.verifier import WEIGHTS, Head, Verifier, Verifiers
+from lasttoken.store.states import Origin, Sample
+from lasttoken.store.writer import States, StoreWriter
+from lasttoken.verifier.verifier import WEIGHTS, Head, Verifier, Verifiers
 
 from .machine import describe_machine
 from .memory import PeakRss
@@ -69,7 +69,7 @@ def training(states: int, layers: int) -> str:
 def scoring(repeats: int) -> None:
     """Requests with and without a score take turns. The score's own time is below their noise, so it is timed too."""
     from lasttoken import EndpointHandler
-    from lasttoken.training.verifier.selection import UNITS
+    from lasttoken.verifier.fit.selection import UNITS
 
     with tempfile.TemporaryDirectory() as folder:
         handler = EndpointHandler(data_dir=folder)

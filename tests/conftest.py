@@ -13,8 +13,8 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session")
 def smol():
+    from lasttoken.core.settings import DEFAULT_MODEL, Settings
     from lasttoken.service import Service
-    from lasttoken.settings import DEFAULT_MODEL, Settings
 
     service = Service(Settings(model=DEFAULT_MODEL, dtype="float32"))
     yield service

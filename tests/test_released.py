@@ -17,9 +17,9 @@ import typer
 
 import lasttoken
 from lasttoken.cli import app
-from lasttoken.storage.states import ROWS, layer_file
+from lasttoken.inverter.books import read_books
+from lasttoken.store.states import ROWS, layer_file
 from lasttoken.training import checkpoints
-from lasttoken.training.inverter.books import read_books
 from tests.support.admin import AdminClient
 from tests.support.servers import serve
 

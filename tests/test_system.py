@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from lasttoken import system
+from lasttoken.core import system
 from lasttoken.model import hardware
 
 V1, V2 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n2:cpuset:/\n0::/\n", "0::/pod/container\n"

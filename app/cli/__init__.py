@@ -2,8 +2,8 @@
 
 import typer
 
-from ..errors import LasttokenError
-from ..system import prepare_threads
+from ..core.errors import LasttokenError
+from ..core.system import prepare_threads
 from . import answer, evaluate, export, invert, jobs, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -9,18 +9,18 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field
 
-from ..errors import InvalidInput
-from ..pipelines.collect.examples import Asked, read_questions
+from ..api.schemas import FilledText, Integer, Number, Seed, input_seeds, parse
+from ..core.errors import InvalidInput
+from ..core.files import explaining_disk_errors
+from ..core.settings import Settings
+from ..data.examples import Asked, read_questions
+from ..data.tables import Notes
+from ..data.tables.text import read_lines
 from ..pipelines.collect.source import Source, TableSettings
 from ..pipelines.context import Context
 from ..pipelines.kinds import LOADING_SETTINGS, MODEL_SETTINGS
-from ..schemas import FilledText, Integer, Number, Seed, input_seeds, parse
-from ..settings import Settings
-from ..storage.files import explaining_disk_errors
-from ..storage.tables import Notes
-from ..storage.tables.text import read_lines
-from ..verifiers.recipe import Recipe
-from ..verifiers.verifier import FOLDER, Verifiers, check_name
+from ..verifier.recipe import Recipe
+from ..verifier.verifier import FOLDER, Verifiers, check_name
 from .jobs import Url
 from .options import options_from
 from .progress import progress_bar

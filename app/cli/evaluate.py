@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import InvalidInput
+from ..api.schemas import parse
+from ..core.errors import InvalidInput
+from ..core.settings import Settings
+from ..core.system import require_posix
 from ..harnesses.settings import EvalSettings
 from ..pipelines.kinds import LOADING_SETTINGS
-from ..schemas import parse
-from ..settings import Settings
-from ..system import require_posix
 from .options import options_from
 
 _OPERATOR_SETTINGS = (*LOADING_SETTINGS, "api_key", "trust_remote_code")

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import InvalidInput
-from ..schemas import parse
-from ..settings import Settings, holds_model
+from ..api.schemas import parse
+from ..core.errors import InvalidInput
+from ..core.settings import Settings, holds_model
 from .options import options_from
 
 
@@ -23,8 +23,8 @@ def register(app: typer.Typer) -> None:
         **values: Any,
     ) -> None:
         """Write handler.py, requirements.txt and the package, for a Hugging Face Inference Endpoint."""
-        from ..export import export_endpoint
-        from ..verifiers.verifier import Verifiers
+        from ..deploy.export import export_endpoint
+        from ..verifier.verifier import Verifiers
 
         settings = parse(Settings, values)
         trained = Verifiers(settings.data_dir / "verifiers")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import TooLarge
+from ..core.errors import TooLarge
 
 MAX_BYTES = 2**30
 
@@ -22,8 +22,8 @@ def invert(
     ] = "-",  # type: ignore[assignment]
 ) -> None:
     """Guess the last tokens of the text behind each state. Prints one JSON string a line."""
-    from ..training.inverter.inverter import Inverter
-    from ..training.inverter.vectors import read_vectors
+    from ..inverter.inverter import Inverter
+    from ..inverter.vectors import read_vectors
 
     trained = Inverter.load(inverter)
     if len(content := vectors.read(MAX_BYTES + 1)) > MAX_BYTES:

@@ -9,13 +9,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..api.schemas import parse
+from ..core.settings import Settings
 from ..jobs.job import Job, JobList
 from ..jobs.key import read_admin_key
 from ..jobs.table import as_json
 from ..pipelines.context import process_rank
 from ..pipelines.kinds import KINDS, Kind
-from ..schemas import parse
-from ..settings import Settings
 from .options import Command, options_from
 from .progress import progress_bar
 

@@ -11,7 +11,7 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ..errors import InvalidInput
+from ..core.errors import InvalidInput
 
 Command = Callable[..., Any]
 

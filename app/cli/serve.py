@@ -6,10 +6,10 @@ import typer
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
-from ..errors import InvalidInput
-from ..schemas import describe
-from ..settings import Settings
-from ..system import prepare_threads
+from ..api.schemas import describe
+from ..core.errors import InvalidInput
+from ..core.settings import Settings
+from ..core.system import prepare_threads
 from .options import options_from
 
 _SECRETS = {"api_key", "admin_key", "vllm_api_key"}  # a flag would show them to every user of the machine
@@ -34,7 +34,7 @@ def serve(**given: Any) -> None:
         raise InvalidInput(f"{error}; a list is written as JSON") from None
     prepare_threads(settings.threads)
     if settings.replicas or settings.ray_address:
-        from .. import cluster
+        from ..deploy import cluster
 
         cluster.run(settings)
     else:

@@ -3,8 +3,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
-from ..errors import InvalidInput
-from ..schemas import PredictRequest, parse
+from ..api.schemas import PredictRequest, parse
+from ..core.errors import InvalidInput
 from .connection import Body, Connection, to_json
 from .parts import Parts, join
 from .results import Result, read_result

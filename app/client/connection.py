@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 import orjson
 
-from .. import errors
-from ..storage import tensor_reply
+from ..api import tensor_reply
+from ..core import errors
 
 Body = dict[str, Any]
 

@@ -6,8 +6,8 @@ from multiprocessing.pool import ThreadPool
 from rich.console import Console
 from rich.progress import track
 
-from ..errors import Conflict, InvalidInput, TooLarge
-from ..schemas import PredictRequest, input_seeds
+from ..api.schemas import PredictRequest, input_seeds
+from ..core.errors import Conflict, InvalidInput, TooLarge
 from .connection import Body
 
 _IN_FLIGHT = 2  # the next part keeps the batch full while the last rows of this one finish

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schemas import AnyPosition, FinishReason, Score
+from ..api.schemas import AnyPosition, FinishReason, Score
 from .connection import Body
 from .vectors import as_matrix
 

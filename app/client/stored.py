@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..storage.state_writer import States
-from ..storage.states import Origin
+from ..store.states import Origin
+from ..store.writer import States
 from .vectors import as_matrix
 
 

@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import LasttokenError
+from ..core.errors import LasttokenError
 from .sampling import Sampling
 
 # Layers are numbered as transformers' `hidden_states`. This one is the last layer before the final norm.

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ..api.sampling import Options
 from ..model.grammar import Grammar
-from ..sampling import Options
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..client import Client
-from ..settings import Settings
+from ..core.settings import Settings
 
 
 @dataclass(frozen=True)

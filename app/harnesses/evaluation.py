@@ -9,11 +9,11 @@ from typing import Any
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.utils import handle_non_serializable
 
-from ..errors import Conflict, InvalidInput, LasttokenError, one_line
-from ..settings import Settings
-from ..storage.files import MANIFEST, atomic_write, write_manifest
-from ..storage.state_writer import StoreWriter
-from ..storage.states import Manifest
+from ..core.errors import Conflict, InvalidInput, LasttokenError, one_line
+from ..core.files import MANIFEST, atomic_write, write_manifest
+from ..core.settings import Settings
+from ..store.states import Manifest
+from ..store.writer import StoreWriter
 from .backend import open_backend
 from .labels import filter_names, grade, label_metric
 from .lm_eval_model import RecordingLM

@@ -10,7 +10,7 @@ import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 
-from ..storage.states import Sample
+from ..store.states import Sample
 from .recording import Answer
 
 Logged = dict[str, Any]  # lm-eval's record of one document under one filter

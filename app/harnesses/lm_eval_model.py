@@ -14,9 +14,9 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from ..api.schemas import PredictRequest, SamplingOptions, parse
 from ..client.parts import Parts
-from ..errors import ContextExceeded, InvalidInput
-from ..schemas import PredictRequest, SamplingOptions, parse
+from ..core.errors import ContextExceeded, InvalidInput
 from .backend import Backend
 from .recording import Answer, Spool
 from .settings import EvalSettings

@@ -7,9 +7,9 @@ from typing import IO, Any
 import numpy as np
 
 from ..client import decode_states
-from ..errors import Conflict
-from ..storage.state_writer import States
-from ..storage.states import FLOAT, Origin
+from ..core.errors import Conflict
+from ..store.states import FLOAT, Origin
+from ..store.writer import States
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from ..schemas import Position, Seed, Strict
+from ..api.schemas import Position, Seed, Strict
 
 
 class EvalSettings(Strict):

@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_eval.tasks.manager import Kind, TaskIndex, TaskManager
 
-from ..errors import InvalidInput, NotFound, one_line
+from ..core.errors import InvalidInput, NotFound, one_line
 from .labels import filter_names
 from .settings import EvalSettings
 

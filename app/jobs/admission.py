@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import InvalidInput
+from ..core.errors import InvalidInput
+from ..core.files import find_files
+from ..core.settings import Settings
 from ..pipelines.context import Context
 from ..pipelines.job_settings import JobSettings
 from ..pipelines.kinds import Kind
-from ..settings import Settings
-from ..storage.files import find_files
 from .confinement import ConfinedPaths
 
 

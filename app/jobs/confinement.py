@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from ..errors import InvalidInput
+from ..core.errors import InvalidInput
+from ..core.files import find_files, relative_to
+from ..core.settings import Settings
 from ..pipelines.paths import Paths
-from ..settings import Settings
-from ..storage.files import find_files, relative_to
 
 JOBS_FOLDER = "jobs"
 KEY_FILE = "admin.key"

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from ..errors import Conflict, InvalidInput
+from ..core.errors import Conflict, InvalidInput
 from .confinement import JOBS_FOLDER
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from ..errors import InvalidInput
-from ..settings import Settings
+from ..core.errors import InvalidInput
+from ..core.settings import Settings
 from .confinement import KEY_FILE
 
 

@@ -4,8 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from ..errors import InvalidInput
-from ..storage.states import Manifest, is_store
+from ..core.errors import InvalidInput
+from ..store.states import Manifest, is_store
 
 STAMPED_OUTPUTS = 4  # where there are more, the last is a manifest with the others' checksums
 _END_BYTES = 2**14

@@ -17,11 +17,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..errors import Conflict, Unavailable
+from ..core.errors import Conflict, Unavailable
+from ..core.settings import Settings
+from ..core.system import describe_ending, require_posix
 from ..pipelines.context import Context
 from ..pipelines.kinds import KINDS, Kind
-from ..settings import Settings
-from ..system import describe_ending, require_posix
 from . import worker
 from .admission import admit, paths_in_use
 from .confinement import JOBS_FOLDER

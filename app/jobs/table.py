@@ -13,8 +13,8 @@ from typing import Any, get_args
 
 from pydantic_core import to_json
 
-from ..errors import Conflict, NotFound, Unavailable
-from ..storage.files import check_version
+from ..core.errors import Conflict, NotFound, Unavailable
+from ..core.files import check_version
 from .job import ACTIVE, Job, OutputState, State
 from .stamps import stamp, stamps_of
 

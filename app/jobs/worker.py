@@ -13,10 +13,10 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies
 
-from ..errors import LasttokenError, Unavailable
+from ..core.errors import LasttokenError, Unavailable
+from ..core.settings import Settings
 from ..pipelines.context import Context, Watcher
 from ..pipelines.kinds import KINDS
-from ..settings import Settings
 from .admission import admit
 from .confinement import JOBS_FOLDER, ConfinedPaths
 from .job import Job

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import InvalidInput, TooLarge, one_line
+from ..core.errors import InvalidInput, TooLarge, one_line
 
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_PROPERTIES = 5000  # the time to compile them grows with their square

@@ -4,7 +4,7 @@ import psutil
 import torch
 from threadpoolctl import threadpool_limits
 
-from ..system import memory_limit, usable_cores
+from ..core.system import memory_limit, usable_cores
 
 
 def limit_threads(threads: int | None) -> None:

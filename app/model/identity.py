@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ..errors import LoadFailed
+from ..core.errors import LoadFailed
 from .spec import describe_config
 
 _SAMPLED_VALUES = 256

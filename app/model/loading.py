@@ -17,7 +17,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from ..errors import LoadFailed, one_line
+from ..core.errors import LoadFailed, one_line
 from .adapter import CONFIG as ADAPTER_CONFIG
 from .adapter import Adapter, find
 from .hardware import fastest_cpu_dtype, free_bytes

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
-from ..errors import ContextExceeded, InvalidInput, LoadFailed, one_line
+from ..core.errors import ContextExceeded, InvalidInput, LoadFailed, one_line
 from .grammar import read_vocabulary
 from .responses import ResponseLayout
 

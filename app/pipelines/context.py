@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import urlsplit
 
-from ..ray_connection import is_loopback, ray_cluster
-from ..settings import Settings
-from ..storage.files import relative_to
-from ..system import usable_cores
+from ..core.files import relative_to
+from ..core.ray_connection import is_loopback, ray_cluster
+from ..core.settings import Settings
+from ..core.system import usable_cores
 
 if TYPE_CHECKING:
     from ..client import Client
@@ -94,7 +94,7 @@ class Context:
     def _open_model(self) -> Any:
         if self.url:
             return self.client()
-        from ..endpoint import EndpointHandler
+        from ..deploy.endpoint import EndpointHandler
 
         return EndpointHandler(**self.settings.model_dump(exclude_unset=True))
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
 
-from ..schemas import Strict
-from ..storage.files import explaining_disk_errors
+from ..api.schemas import Strict
+from ..core.files import explaining_disk_errors
 from .context import Context
 
 

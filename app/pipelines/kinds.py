@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..errors import Conflict, InvalidInput
-from ..escapes import escape_hint
-from ..schemas import describe, parse
-from ..settings import Settings
-from ..storage.files import explaining_disk_errors, nearest_existing
-from ..system import prepare_threads, require_posix
+from ..api.schemas import describe, parse
+from ..core.errors import Conflict, InvalidInput
+from ..core.escapes import escape_hint
+from ..core.files import explaining_disk_errors, nearest_existing
+from ..core.settings import Settings
+from ..core.system import prepare_threads, require_posix
 from .collect.settings import CollectSettings
 from .context import Context, Result, Watcher, process_rank
 from .embed_books.settings import EmbedBooksSettings

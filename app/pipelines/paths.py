@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from ..errors import InvalidInput
-from ..storage.files import find_files
+from ..core.errors import InvalidInput
+from ..core.files import find_files
 
 
 class Paths:

@@ -9,8 +9,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..errors import Unavailable, one_line
-from ..ray_connection import TOKEN_CPU
+from ..core.errors import Unavailable, one_line
+from ..core.ray_connection import TOKEN_CPU
 
 RETRIES = 5
 NICENESS = 10

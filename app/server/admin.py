@@ -9,15 +9,15 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse, StreamingResponse
 
-from ..errors import Conflict, InvalidInput, NotFound, Unauthorized
+from ..core.errors import Conflict, InvalidInput, NotFound, Unauthorized
+from ..core.files import explaining_disk_errors
+from ..core.settings import Settings
 from ..jobs.confinement import ConfinedPaths
 from ..jobs.job import Job, JobList
 from ..jobs.key import ensure_admin_key
 from ..jobs.library.changes import Library
 from ..jobs.supervisor import Supervisor
 from ..pipelines.kinds import KINDS, Kind
-from ..settings import Settings
-from ..storage.files import explaining_disk_errors
 from . import admin_files, admin_library
 from .json_body import read_json
 from .openapi import request_body

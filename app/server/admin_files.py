@@ -12,10 +12,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, StreamingResponse
 
-from ..errors import Conflict, InvalidInput, NotFound, Overloaded, TooLarge
+from ..core.errors import Conflict, InvalidInput, NotFound, Overloaded, TooLarge
+from ..core.files import atomic_write, explaining_disk_errors, find_files, free_bytes, nearest_existing
 from ..jobs.confinement import ConfinedPaths
 from ..jobs.table import JobTable
-from ..storage.files import atomic_write, explaining_disk_errors, find_files, free_bytes, nearest_existing
 from . import bodies
 from .gateway import gateway_of
 

@@ -6,10 +6,10 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 
+from ..api.schemas import Integer, Text, parse
 from ..jobs.library.changes import Library
 from ..jobs.library.entries import FileDetails, Listing, Shelf, StoreDetails, StoredRow, VerifierDetails
-from ..schemas import Integer, Text, parse
-from ..storage.state_pages import LabelFilter, Wanted
+from ..store.pages import LabelFilter, Wanted
 from .gateway import gateway_of
 from .json_body import read_json
 from .openapi import request_body

@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from .. import __version__
-from ..errors import LasttokenError
+from ..core.errors import LasttokenError
 from . import console, failures
 from .admin import Admin
 from .gateway import Gateway

@@ -10,8 +10,8 @@ from http import HTTPStatus
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ..errors import Overloaded, TooLarge
-from ..settings import Settings
+from ..core.errors import Overloaded, TooLarge
+from ..core.settings import Settings
 
 LARGE_BYTES = 2**18
 SLOWEST_BYTES_PER_SECOND = 2**14

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, Tag
 
-from ..schemas import FilledText, TokenIds
+from ..api.schemas import FilledText, TokenIds
 
 
 def _shape(value: Any) -> str | None:

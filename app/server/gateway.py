@@ -12,15 +12,15 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from ..errors import InvalidInput, Overloaded, Unavailable
-from ..metrics import Metrics
-from ..schemas import PredictRequest, parse
+from ..api.schemas import PredictRequest, parse
+from ..core.errors import InvalidInput, Overloaded, Unavailable
+from ..core.settings import Settings
 from ..service.results import Delta, Extras
-from ..settings import Settings
 from . import failures
 from .bodies import Bodies
 from .json_body import work_on
 from .json_reply import event_chunks, in_threads, json_response
+from .metrics import Metrics
 from .openapi import request_body
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import threading
 import uvicorn
 from fastapi import FastAPI
 
-from ..errors import InvalidInput
+from ..core.errors import InvalidInput
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from ..errors import InvalidInput, TooLarge
-from ..settings import Settings
-from ..system import return_free_memory
+from ..core.errors import InvalidInput, TooLarge
+from ..core.settings import Settings
+from ..core.system import return_free_memory
 from .bodies import LARGE_BYTES
 
 MAX_JSON_VALUES = 2**20

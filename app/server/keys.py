@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from ..errors import Unauthorized
+from ..core.errors import Unauthorized
 
 _bearer = HTTPBearer(scheme_name="API key", description="LASTTOKEN_API_KEY, if it is set.", auto_error=False)
 

@@ -8,8 +8,8 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
+from ..core.system import require_posix
 from ..jobs.data_dir import holding
-from ..system import require_posix
 from .admin import Admin
 from .app import create_app
 from .gateway import Gateway

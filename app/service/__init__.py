@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..system import prepare_threads
+from ..core.system import prepare_threads
 
 if TYPE_CHECKING:
     from .call import Call

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+from ..answer.policy import Candidate, Standing, vote
 from ..engine.protocol import Engine
-from ..verifiers.forms import after_reasoning
-from ..verifiers.policy import Candidate, Standing, vote
-from ..verifiers.pruning import NONE_FINISHED
+from ..grading.forms import after_reasoning
+from ..verifier.pruning import NONE_FINISHED
 from .asking import Asking
 from .call import Call
 from .planning import Plan

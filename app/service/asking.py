@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import InvalidInput
+from ..api.schemas import Input, Message, PredictRequest, input_seeds
+from ..core.errors import InvalidInput
 from ..model.text import TextCodec
-from ..schemas import Input, Message, PredictRequest, input_seeds
-from ..verifiers.recipe import SAMPLING_TEMPERATURE
-from ..verifiers.verifier import Verifier
+from ..verifier.recipe import SAMPLING_TEMPERATURE
+from ..verifier.verifier import Verifier
 from .departures import departure_warnings
 
 _ROUND_STRIDE = 0xD1B54A32D192ED03

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ..engine.protocol import Engine, Event, Failure, NewToken, Readings, RowEnd
-from ..verifiers.pruning import NONE_FINISHED
+from ..verifier.pruning import NONE_FINISHED
 from .planning import Plan
 from .pruning import Referee
 from .reply import build_reply

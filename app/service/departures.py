@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
+from ..api.sampling import Options
+from ..api.schemas import Message, Parameters, PredictRequest
 from ..model.text import TextCodec
-from ..sampling import Options
-from ..schemas import Message, Parameters, PredictRequest
-from ..verifiers.recipe import Recipe
-from ..verifiers.verifier import Verifier
+from ..verifier.recipe import Recipe
+from ..verifier.verifier import Verifier
 
 _OFF: dict[str, Any] = {
     **{option.name: option.default for option in fields(Options) if option.name != "temperature"},

@@ -1,9 +1,9 @@
 """Size limits. All but the last are checked before any text is tokenized."""
 
+from ..api.schemas import PredictRequest
+from ..core.errors import TooLarge
+from ..core.settings import Settings
 from ..engine.protocol import Request
-from ..errors import TooLarge
-from ..schemas import PredictRequest
-from ..settings import Settings
 
 
 def check_limits(request: PredictRequest, settings: Settings, width: int) -> None:

@@ -4,14 +4,14 @@ from dataclasses import dataclass, fields, replace
 
 from transformers.utils import logging as transformers_logging
 
+from ..core.errors import LasttokenError, LoadFailed, one_line
+from ..core.settings import Settings
 from ..engine.local.build import EngineOptions, build_engine
 from ..engine.protocol import Engine
-from ..errors import LasttokenError, LoadFailed, one_line
 from ..model.hardware import limit_threads
 from ..model.identity import fingerprint, weight_samples
 from ..model.loading import Checkpoint, ModelSource
 from ..model.text import TextCodec, load_tokenizer
-from ..settings import Settings
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from dataclasses import fields, replace
 
+from ..api.sampling import Options
+from ..api.schemas import Parameters
+from ..core.errors import InvalidInput
 from ..engine.sampling import Sampling
-from ..errors import InvalidInput
 from ..model.grammar import Grammar
 from ..model.responses import PROMPT_END_TOKENS, awaited_marker
 from ..model.text import TextCodec
-from ..sampling import Options
-from ..schemas import Parameters
 
 _NOT_WITH_A_SCHEMA = ("ignore_eos", "continue_final_message")
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..api.schemas import AnyPosition, Parameters, Position, PredictRequest, input_seeds
+from ..core.errors import ContextExceeded, InvalidInput
 from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Span, Wanted
-from ..errors import ContextExceeded, InvalidInput
 from ..model.text import TextCodec
-from ..schemas import AnyPosition, Parameters, Position, PredictRequest, input_seeds
-from ..verifiers.pruning import Pruning
-from ..verifiers.verifier import NO_RUNNING_HEAD, Verifier
+from ..verifier.pruning import Pruning
+from ..verifier.verifier import NO_RUNNING_HEAD, Verifier
 from .options import Samplings
 from .prompts import PromptEncoder, Spelling
 from .results import Extras, Token

@@ -4,9 +4,9 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, NamedTuple
 
-from ..errors import InvalidInput, one_line
+from ..api.schemas import Message, Parameters, TextPart
+from ..core.errors import InvalidInput, one_line
 from ..model.text import TextCodec
-from ..schemas import Message, Parameters, TextPart
 
 _NO_TOOLS = "not supported by this model, whose tokenizer declares no response_template with tool_calls"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ..engine.protocol import NewToken, RowEnd
-from ..verifiers.pruning import Pruning
+from ..verifier.pruning import Pruning
 from .scoring import RowScores
 
 

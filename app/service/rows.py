@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..api.schemas import Position
 from ..engine.protocol import ByLayer, NewToken, RowEnd, TokenLogprob
 from ..model.detokenizer import Detokenizer
 from ..model.text import TextCodec
-from ..schemas import Position
 from .planning import Plan
 from .results import Row, Token
 from .scoring import RowScores

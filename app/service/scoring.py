@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..api.schemas import Position, Score
 from ..engine.protocol import ByLayer, Floats
-from ..schemas import Position, Score
-from ..verifiers.heads import sigmoid
-from ..verifiers.probes import Readout
-from ..verifiers.running import Doubles
-from ..verifiers.verifier import Verifier
+from ..verifier.heads import sigmoid
+from ..verifier.probes import Readout
+from ..verifier.running import Doubles
+from ..verifier.verifier import Verifier
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from .. import __version__
+from ..api.schemas import PredictRequest, parse
+from ..core.errors import InvalidInput, Overloaded
+from ..core.fingerprints import same_model
+from ..core.settings import Settings
 from ..engine.protocol import EngineStats
-from ..errors import InvalidInput, Overloaded
-from ..fingerprints import same_model
-from ..schemas import PredictRequest, parse
-from ..settings import Settings
-from ..verifiers.verifier import Verifier, Verifiers
+from ..verifier.verifier import Verifier, Verifiers
 from .answering import AnswerCall
 from .asking import Asking
 from .call import Call

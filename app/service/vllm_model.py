@@ -6,15 +6,15 @@ from dataclasses import fields
 from hashlib import sha256
 from typing import Any
 
+from ..core.errors import LoadFailed
+from ..core.settings import Settings
 from ..engine.local.build import EngineOptions
 from ..engine.vllm.description import Description
 from ..engine.vllm.engine import VllmEngine
 from ..engine.vllm.link import Link
-from ..errors import LoadFailed
 from ..model.identity import fingerprint
 from ..model.loading import Checkpoint, ModelSource
 from ..model.text import TextCodec, load_tokenizer
-from ..settings import Settings
 
 _FOR_OUR_OWN_ENGINE = {each.name for kind in (ModelSource, EngineOptions) for each in fields(kind)} | {"replicas"}
 _FOR_BOTH = {"revision", "dtype", "trust_remote_code"}

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from ..storage.files import MANIFEST, atomic_write, read_manifest, write_manifest
+from ..core.files import MANIFEST, atomic_write, read_manifest, write_manifest
 from . import guardrails
 from .loss_weights import Losses
 

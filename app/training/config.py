@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ..schemas import Integer, Number, Strict
+from ..api.schemas import Integer, Number, Strict
 
 
 class PDConfig(Strict):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from ..errors import InvalidInput
+from ..core.errors import InvalidInput
 
 Batch = dict[str, Tensor]
 Indices = NDArray[np.int64]

@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 
-from ..errors import InvalidInput
+from ..core.errors import InvalidInput
 
 
 def open_accelerator(device: str, mixed_precision: bool) -> Accelerator:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..errors import InvalidInput
+from ..core.errors import InvalidInput
 from .config import TrainerConfig
 from .data import Examples, Indices
 

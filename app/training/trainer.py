@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import gather_object, send_to_device
 from torch import Tensor, nn
 
-from ..errors import Conflict, InvalidInput, NonFiniteOutput
+from ..core.errors import Conflict, InvalidInput, NonFiniteOutput
 from . import checkpoints, guardrails, loss_weights
 from .config import TrainerConfig
 from .data import Batch, Examples, Indices

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 
 from ..contenders import OURS, SCRIPTS
 from ..results import Results

@@ -4,7 +4,7 @@ import pytest
 
 from bench.questions import ROWS_NEEDED, Question, read_questions
 from bench.workloads import Workload, build_workloads
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 
 ROWS = [Question(f"q{number}é", f"a{number}") for number in range(ROWS_NEEDED)]
 LINES = [json.dumps(vars(row), ensure_ascii=False) for row in ROWS]

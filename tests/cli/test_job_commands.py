@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from lasttoken.cli import app
 from lasttoken.cli.options import options_from
-from lasttoken.errors import Conflict, InvalidInput
+from lasttoken.core.errors import Conflict, InvalidInput
 from lasttoken.pipelines.kinds import KINDS
 from tests.support.corpora import DELIMITER, small_tokenizer
 

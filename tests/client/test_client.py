@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from lasttoken import Client, errors
+from lasttoken import Client
+from lasttoken.core import errors
 from tests.support.models import SMOL
 from tests.support.random_verifier import write_verifier
 from tests.support.servers import serve

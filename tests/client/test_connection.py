@@ -7,8 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from lasttoken import Client, errors
+from lasttoken import Client
 from lasttoken.client import connection
+from lasttoken.core import errors
 
 
 class Scripted(BaseHTTPRequestHandler):

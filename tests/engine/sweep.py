@@ -10,7 +10,7 @@ from collections import defaultdict
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lasttoken.errors import LoadFailed, one_line
+from lasttoken.core.errors import LoadFailed, one_line
 from tests.support.architectures import largest_error, save_architecture, stock_state
 from tests.support.services import service_on
 from tests.support.stock import TOLERANCE

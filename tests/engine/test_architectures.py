@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from lasttoken.core.errors import LoadFailed
 from lasttoken.engine.local.kernels.torch import attention
 from lasttoken.engine.local.runners import mixing
-from lasttoken.errors import LoadFailed
 from tests.support.architectures import BOUNDARY, DEPTH, HEAD_WIDTH, largest_error, save_architecture
 from tests.support.services import service_on
 from tests.support.stock import TOLERANCE

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
+from lasttoken.api.schemas import Parameters, PredictRequest
 from lasttoken.model.hardware import cpu_has, has_matrix_unit
-from lasttoken.schemas import Parameters, PredictRequest
 from lasttoken.service.results import Extras
 from tests.support.models import GPT2, SMOL, TINY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
+from lasttoken.api.schemas import Parameters, PredictRequest
+from lasttoken.core.errors import Cancelled, LoadFailed, NonFiniteOutput, Overloaded, StepFailed, Unavailable
 from lasttoken.engine.local.kernels.torch.attention import TorchStore
 from lasttoken.engine.local.runners.forward import Forward
 from lasttoken.engine.local.runners.packed import PackedRunner
 from lasttoken.engine.local.runners.stock import StockRunner
 from lasttoken.engine.local.scheduling.scheduler import Scheduler
-from lasttoken.errors import Cancelled, LoadFailed, NonFiniteOutput, Overloaded, StepFailed, Unavailable
-from lasttoken.schemas import Parameters, PredictRequest
 from tests.support.models import VOCABULARY, save_tiny
 from tests.support.services import ask, assert_exact_states, service_on
 from tests.support.stock import TOLERANCE, Stock, difference

@@ -10,6 +10,7 @@ from accelerate import dispatch_model
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
+from lasttoken.core.errors import LoadFailed
 from lasttoken.engine.local.kernels.torch import attention
 from lasttoken.engine.local.loop import Loop
 from lasttoken.engine.local.runners import graphed
@@ -18,7 +19,6 @@ from lasttoken.engine.local.scheduling.memory import Memory
 from lasttoken.engine.local.scheduling.scheduler import Scheduler
 from lasttoken.engine.protocol import NewToken, Prompt, Request, Wanted
 from lasttoken.engine.sampling import Sampling
-from lasttoken.errors import LoadFailed
 from lasttoken.model.loading import Checkpoint, ModelSource
 from tests.gpu import cases
 from tests.support.cards import FIRST, SECOND, Cards

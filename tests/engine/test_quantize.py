@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from lasttoken.errors import InvalidInput, LoadFailed
+from lasttoken.core.errors import InvalidInput, LoadFailed
 from lasttoken.model.hardware import cpu_has
-from lasttoken.verifiers.verifier import Verifier
+from lasttoken.verifier.verifier import Verifier
 from tests.support.models import save_tiny
 from tests.support.services import ask, assert_exact_states, service_on
 from tests.support.stock import Stock, difference, rounded_to_int8

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
+from lasttoken.core.errors import Cancelled
 from lasttoken.engine.local.loop import Loop, StepFault
 from lasttoken.engine.local.runners.base import StepOutput
 from lasttoken.engine.local.scheduling.admission import PATIENCE
@@ -16,7 +17,6 @@ from lasttoken.engine.local.speculation import Speculation
 from lasttoken.engine.local.step import BLOCK_TOKENS
 from lasttoken.engine.protocol import NewToken, Prompt, Request, RowEnd, Span, Wanted
 from lasttoken.engine.sampling import Sampling
-from lasttoken.errors import Cancelled
 
 
 def digest(tokens):

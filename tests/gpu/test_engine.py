@@ -12,12 +12,12 @@ from transformers import AutoModelForCausalLM
 
 pytest.importorskip("triton")
 
+from lasttoken.core.errors import LoadFailed
 from lasttoken.engine.local.build import EngineOptions, build_engine
 from lasttoken.engine.local.kernels.triton import attention, store
 from lasttoken.engine.local.runners import graphed
 from lasttoken.engine.protocol import Failure, NewToken, Prompt, Request, RowEnd, Wanted
 from lasttoken.engine.sampling import Sampling
-from lasttoken.errors import LoadFailed
 from tests.gpu import recording
 from tests.gpu.cases import DEVICE
 from tests.support.models import TINY, save_tiny

@@ -4,9 +4,9 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from lasttoken import errors
 from lasttoken.cli import app
-from lasttoken.storage.states import StateStore
+from lasttoken.core import errors
+from lasttoken.store.states import StateStore
 from tests.support.models import SMOL
 from tests.support.stock import TOLERANCE, Stock, difference
 

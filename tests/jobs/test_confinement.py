@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
+from lasttoken.core.settings import Settings
 from lasttoken.jobs.admission import admit
 from lasttoken.jobs.confinement import ConfinedPaths
 from lasttoken.pipelines.context import Context
 from lasttoken.pipelines.kinds import KINDS, tokenize
-from lasttoken.settings import Settings
 
 GOOD = {"input_file": "a.txt", "model_id": "org/name"}
 

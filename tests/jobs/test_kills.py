@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lasttoken.pipelines.kinds import tokenize
-from lasttoken.storage.states import StateStore
+from lasttoken.store.states import StateStore
 from tests.support.admin import AdminClient, is_gone, wait_for
 from tests.support.corpora import DELIMITER, contents, small_tokenizer
 from tests.support.servers import serve

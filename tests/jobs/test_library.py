@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 from lasttoken import Settings, StateStore, relabel
-from lasttoken.errors import Conflict
+from lasttoken.core.errors import Conflict
 from lasttoken.jobs.data_dir import holding
 from lasttoken.jobs.table import JobTable
 from lasttoken.jobs.time_left import Pace
 from lasttoken.jobs.worker import run_job
-from lasttoken.storage import state_pages, states
-from lasttoken.storage.state_writer import StoreWriter
+from lasttoken.store import pages as state_pages
+from lasttoken.store import states
+from lasttoken.store.writer import StoreWriter
 from tests.server.serving import served
 from tests.support.random_verifier import write_verifier
 from tests.support.stores import ORIGIN, as_version_1, sample, write_store

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lasttoken.errors import Conflict, InvalidInput
+from lasttoken.core.errors import Conflict, InvalidInput
+from lasttoken.core.settings import Settings
 from lasttoken.jobs import supervisor as supervisor_module
 from lasttoken.jobs.key import ensure_admin_key
 from lasttoken.jobs.supervisor import Supervisor
 from lasttoken.jobs.table import JobTable
 from lasttoken.pipelines.kinds import tokenize
-from lasttoken.settings import Settings
 from tests.support.admin import wait_for
 
 NO_SERVER = "http://127.0.0.1:1"

@@ -5,8 +5,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from lasttoken.errors import LoadFailed
-from lasttoken.fingerprints import same_model
+from lasttoken.core.errors import LoadFailed
+from lasttoken.core.fingerprints import same_model
 from tests.support.architectures import largest_error
 from tests.support.models import save_tiny
 from tests.support.services import service_on

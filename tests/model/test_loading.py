@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lasttoken.errors import LoadFailed
+from lasttoken.core.errors import LoadFailed
 from lasttoken.model.hardware import fastest_cpu_dtype
 from lasttoken.model.loading import Checkpoint, ModelSource
 from tests.support.models import save_tiny

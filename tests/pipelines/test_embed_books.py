@@ -3,12 +3,12 @@ import json
 import pytest
 import torch
 
-from lasttoken.errors import Conflict, InvalidInput, TooLarge
+from lasttoken.core.errors import Conflict, InvalidInput, TooLarge
+from lasttoken.inverter import texts
+from lasttoken.inverter.books import read_books
 from lasttoken.model.text import load_tokenizer
 from lasttoken.pipelines.context import Context, Watcher
-from lasttoken.pipelines.embed_books import texts
 from lasttoken.pipelines.kinds import embed_books, train_inverter
-from lasttoken.training.inverter.books import read_books
 from tests.support.models import GPT2
 from tests.support.stock import Stock
 

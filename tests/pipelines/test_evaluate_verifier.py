@@ -5,10 +5,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from lasttoken import StateStore, Verifier, evaluate_verifier
-from lasttoken.errors import InvalidInput
-from lasttoken.storage.state_writer import States, StoreWriter
-from lasttoken.storage.states import Origin
-from lasttoken.training.verifier import metrics
+from lasttoken.core.errors import InvalidInput
+from lasttoken.evaluation import metrics
+from lasttoken.store.states import Origin
+from lasttoken.store.writer import States, StoreWriter
 from tests.support.random_verifier import write_verifier
 from tests.support.stores import ORIGIN, planted, sample, write_store
 

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from lasttoken import StateStore, relabel
-from lasttoken.errors import Conflict, InvalidInput
-from lasttoken.storage.state_edits import correct_label
-from lasttoken.storage.state_writer import States, StoreWriter
+from lasttoken.core.errors import Conflict, InvalidInput
+from lasttoken.store.edits import correct_label
+from lasttoken.store.writer import States, StoreWriter
 from tests.support.stores import as_version_1, sample, write_store
 
 TEXTS = ["Lima", "It is Lima.", "Quito", "Lima is"]

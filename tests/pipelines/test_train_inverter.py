@@ -12,11 +12,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
 from lasttoken.cli import invert as invert_command
-from lasttoken.errors import Conflict, InvalidInput
+from lasttoken.core.errors import Conflict, InvalidInput
+from lasttoken.inverter.books import Book, Origin, write_books
+from lasttoken.inverter.inverter import WEIGHTS, Inverter
 from lasttoken.pipelines.context import Watcher
 from lasttoken.pipelines.kinds import train_inverter
-from lasttoken.training.inverter.books import Book, Origin, write_books
-from lasttoken.training.inverter.inverter import WEIGHTS, Inverter
 
 WORDS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen", "ibis", "jay"]
 CODES = torch.randn(4, len(WORDS), 48, generator=torch.Generator().manual_seed(0))

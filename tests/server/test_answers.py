@@ -9,14 +9,14 @@ import pytest
 from typer.testing import CliRunner
 
 from lasttoken import Client
+from lasttoken.answer.guarantee import Cut, Guarantee
+from lasttoken.answer.policy import Line, Policy
+from lasttoken.api.schemas import PredictRequest, parse
 from lasttoken.cli import app as commands
-from lasttoken.errors import Cancelled, InvalidInput
-from lasttoken.schemas import PredictRequest, parse
-from lasttoken.verifiers.guarantee import Cut, Guarantee
-from lasttoken.verifiers.heads import Familiarity
-from lasttoken.verifiers.policy import Line, Policy
-from lasttoken.verifiers.recipe import Recipe
-from lasttoken.verifiers.verifier import WEIGHTS
+from lasttoken.core.errors import Cancelled, InvalidInput
+from lasttoken.verifier.heads import Familiarity
+from lasttoken.verifier.recipe import Recipe
+from lasttoken.verifier.verifier import WEIGHTS
 from tests.server.serving import served, wait_until
 from tests.support.models import END, save_tiny
 from tests.support.random_verifier import write_verifier

@@ -3,7 +3,7 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from lasttoken.schemas import Parameters, PredictRequest
+from lasttoken.api.schemas import Parameters, PredictRequest
 from lasttoken.server.json_body import MAX_JSON_VALUES
 from lasttoken.server.routers.openai.requests import ChatRequest, CompletionRequest
 from lasttoken.service import Service

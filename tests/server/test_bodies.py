@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
-from lasttoken.errors import InvalidInput, TooLarge
+from lasttoken.core.errors import InvalidInput, TooLarge
 from lasttoken.server import json_body
 from lasttoken.server.bodies import LARGE_BYTES
 from tests.server.serving import metric, post_unread, wait_until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lasttoken.errors import StepFailed
+from lasttoken.core.errors import StepFailed
 from lasttoken.service import Call, Service
 from tests.server.serving import events, metric, post_unread, served, wait_until
 

@@ -3,7 +3,7 @@
 import pytest
 
 from lasttoken import Client
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 
 PART = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}, "novel": None}
 REPLY = {

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from lasttoken import Settings
-from lasttoken.errors import ContextExceeded
+from lasttoken.core.errors import ContextExceeded
 from lasttoken.service import Service
 from tests.server.serving import events, served
 from tests.support.models import BEGIN, END, TEMPLATE, byte_tokenizer, save_tiny

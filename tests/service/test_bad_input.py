@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 
 
 def with_parameters(**parameters):

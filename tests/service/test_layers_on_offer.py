@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 from tests.support.services import ask
 
 

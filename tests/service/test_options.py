@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import torch
 
-from lasttoken.errors import InvalidInput, TooLarge
+from lasttoken.core.errors import InvalidInput, TooLarge
 from lasttoken.model.grammar import Follower
 from tests.support.models import END, SMOL, THINK_END, byte_tokenizer, save_tiny
 from tests.support.random_verifier import write_verifier

@@ -8,17 +8,17 @@ import openai
 import pytest
 
 from lasttoken import Client, StateStore, Verifier, train_verifier
+from lasttoken.answer.policy import Candidate, Policy
+from lasttoken.answer.replay import Episode, replay
+from lasttoken.api.schemas import PredictRequest, parse
 from lasttoken.client.stored import states_of
-from lasttoken.errors import InvalidInput
-from lasttoken.schemas import PredictRequest, parse
+from lasttoken.core.errors import InvalidInput
 from lasttoken.service.asking import Asking
-from lasttoken.storage.state_writer import StoreWriter
-from lasttoken.training.verifier.pruning import Trace, spent
-from lasttoken.training.verifier.replay import Episode, replay
-from lasttoken.verifiers.policy import Candidate, Policy
-from lasttoken.verifiers.pruning import Pruning
-from lasttoken.verifiers.recipe import Recipe
-from lasttoken.verifiers.running import RunningHead
+from lasttoken.store.writer import StoreWriter
+from lasttoken.verifier.fit.horizon import Trace, spent
+from lasttoken.verifier.pruning import Pruning
+from lasttoken.verifier.recipe import Recipe
+from lasttoken.verifier.running import RunningHead
 from tests.server.serving import events, served
 from tests.support.models import END, save_tiny
 from tests.support.services import ask, service_on

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lasttoken.errors import InvalidInput
-from lasttoken.verifiers.recipe import Recipe
-from lasttoken.verifiers.verifier import WEIGHTS
+from lasttoken.core.errors import InvalidInput
+from lasttoken.verifier.recipe import Recipe
+from lasttoken.verifier.verifier import WEIGHTS
 from tests.support.models import END, save_tiny
 from tests.support.random_verifier import write_verifier
 from tests.support.services import ask, service_on

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lasttoken import Client, StateStore, collect
-from lasttoken.errors import InvalidInput, TooLarge
+from lasttoken.core.errors import InvalidInput, TooLarge
 from lasttoken.pipelines.context import Watcher
 from tests.server.serving import served
 from tests.support.models import END, save_tiny

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lasttoken.errors import ContextExceeded
-from lasttoken.schemas import Parameters, PredictRequest
+from lasttoken.api.schemas import Parameters, PredictRequest
+from lasttoken.core.errors import ContextExceeded
 from lasttoken.service.results import Extras
 from tests.support.models import END, GPT2, SMOL, THINK, THINK_END, TURN_END, byte_tokenizer, save_tiny
 from tests.support.services import ask, assert_exact_states, script, service_on

@@ -1,6 +1,6 @@
 import numpy as np
 
-from lasttoken.verifiers.verifier import WEIGHTS, Head, Verifier
+from lasttoken.verifier.verifier import WEIGHTS, Head, Verifier
 
 
 def write_verifier(folder, reply):

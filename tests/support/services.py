@@ -3,8 +3,8 @@
 from contextlib import closing
 from itertools import pairwise
 
+from lasttoken.core.settings import Settings
 from lasttoken.service import Service
-from lasttoken.settings import Settings
 from tests.support.stock import TOLERANCE, difference
 
 

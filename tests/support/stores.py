@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from lasttoken.client.stored import states_of
-from lasttoken.storage.state_writer import StoreWriter
-from lasttoken.storage.states import Sample
+from lasttoken.store.states import Sample
+from lasttoken.store.writer import StoreWriter
 
 ORIGIN = {
     "model": "made-up",

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from lasttoken.errors import Conflict, InvalidInput
+from lasttoken.core.errors import Conflict, InvalidInput
 from tests.training import toy
 from tests.training.toy import rows, trainer
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
 from lasttoken.training.data import TensorRows
 from lasttoken.training.sampling import BalancedPairSampler, ShuffledSampler, evaluation_batches
 

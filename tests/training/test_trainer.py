@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from lasttoken.errors import InvalidInput, NonFiniteOutput
+from lasttoken.core.errors import InvalidInput, NonFiniteOutput
 from lasttoken.pipelines.context import Context, Watcher
 from lasttoken.pipelines.training_status import status_callback
 from lasttoken.training import checkpoints

@@ -10,8 +10,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.contenders.vllm import ON_THE_CPU
+from lasttoken.core.settings import Settings
 from lasttoken.service import Service
-from lasttoken.settings import Settings
 from tests.support.servers import Server, free_port
 
 _FLAGS = ("--dtype", "float32", "--kv-cache-memory-bytes", 2**28, "--max-num-seqs", 32)

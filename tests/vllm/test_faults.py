@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from lasttoken.errors import Cancelled, InvalidInput, LoadFailed, NonFiniteOutput
-from lasttoken.schemas import Parameters, PredictRequest
-from lasttoken.storage.states import StateStore
+from lasttoken.api.schemas import Parameters, PredictRequest
+from lasttoken.core.errors import Cancelled, InvalidInput, LoadFailed, NonFiniteOutput
+from lasttoken.store.states import StateStore
 from tests.server.serving import post_unread
 from tests.support.admin import AdminClient, wait_for
 from tests.support.models import END, byte_tokenizer, save_tiny

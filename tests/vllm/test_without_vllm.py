@@ -15,16 +15,16 @@ from lasttoken_vllm.rows import Row
 from lasttoken_vllm.schemas import Wanted as Told
 from transformers import AutoTokenizer
 
+from lasttoken.api.schemas import parse
+from lasttoken.core.errors import InvalidInput, LoadFailed
+from lasttoken.core.settings import Settings
 from lasttoken.engine.protocol import Prompt, RowEnd, Wanted
 from lasttoken.engine.sampling import Sampling
 from lasttoken.engine.vllm import description
 from lasttoken.engine.vllm.rows import RowReader
 from lasttoken.engine.vllm.self_check import check_inner_layers
-from lasttoken.errors import InvalidInput, LoadFailed
 from lasttoken.model.identity import weight_samples
 from lasttoken.model.text import TextCodec
-from lasttoken.schemas import parse
-from lasttoken.settings import Settings
 from tests.server.serving import served
 from tests.support.models import SMOL, byte_tokenizer, save_tiny
 from tests.support.services import service_on

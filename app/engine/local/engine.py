@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 import torch
 
-from ...errors import Cancelled, StepFailed, Unavailable, one_line
+from ...core.errors import Cancelled, StepFailed, Unavailable, one_line
 from ..protocol import EngineFacts, EngineStats, Failure, Listener, Request
 from .loop import Loop, News, StepFault
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ...errors import LasttokenError, NonFiniteOutput
+from ...core.errors import LasttokenError, NonFiniteOutput
 from ..protocol import EngineStats, Event, Failure, Request
 from .outcome import Outcome, record
 from .runners.base import Runner

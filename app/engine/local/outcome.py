@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InvalidInput
+from ...core.errors import InvalidInput
 from ..protocol import Event, Readings
 from . import sampler
 from .runners.base import StepOutput

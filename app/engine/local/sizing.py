@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ...errors import LoadFailed
+from ...core.errors import LoadFailed
 from ...model.hardware import free_bytes
 from .step import BLOCK_TOKENS, blocks_for
 

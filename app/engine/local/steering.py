@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InvalidInput
+from ...core.errors import InvalidInput
 from ...model.grammar import Follower
 from ..sampling import Sampling
 from .sampler import clamped, only, sent_to

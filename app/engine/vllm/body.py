@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InvalidInput
-from ...sampling import Options
+from ...api.sampling import Options
+from ...core.errors import InvalidInput
 from ..protocol import ByLayer, Prompt, Request
 from ..sampling import Sampling
 from .description import Description

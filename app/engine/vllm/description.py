@@ -4,7 +4,7 @@ import base64
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from ...errors import LoadFailed
+from ...core.errors import LoadFailed
 from ..protocol import EngineFacts
 
 PROTOCOL = 1

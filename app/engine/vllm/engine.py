@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from ...errors import Cancelled, InvalidInput, LasttokenError, LoadFailed, StepFailed, Unavailable
+from ...core.errors import Cancelled, InvalidInput, LasttokenError, LoadFailed, StepFailed, Unavailable
 from ...model.text import TextCodec
 from ..protocol import EngineStats, Event, Failure, Listener, Request
 from .body import request_body

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from ...errors import InvalidInput, LasttokenError, LoadFailed, StepFailed, Unavailable
+from ...core.errors import InvalidInput, LasttokenError, LoadFailed, StepFailed, Unavailable
 from .description import Description
 
 logger = logging.getLogger(__name__)

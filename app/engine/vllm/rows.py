@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InvalidInput, NonFiniteOutput, StepFailed
+from ...core.errors import InvalidInput, NonFiniteOutput, StepFailed
 from ...model.detokenizer import Detokenizer
 from ..protocol import ByLayer, EndReason, Event, Floats, NewToken, Prompt, Readings, RowEnd, TokenLogprob
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from ...errors import LoadFailed
+from ...core.errors import LoadFailed
 from ..protocol import BEFORE_NORM, ByLayer, Event, Floats, NewToken, Prompt, Request, RowEnd, Wanted
 from ..sampling import Sampling
 from .description import Description

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
-from ...errors import Conflict
-from ...storage.files import locked_folder
-from ...storage.state_edits import correct_label
-from ...storage.states import GREEDY, is_store
-from ...verifiers.verifier import FOLDER, WEIGHTS
+from ...core.errors import Conflict
+from ...core.files import locked_folder
+from ...store.edits import correct_label
+from ...store.states import GREEDY, is_store
+from ...verifier.verifier import FOLDER, WEIGHTS
 from ..confinement import JOBS_FOLDER, ConfinedPaths
 from ..supervisor import Supervisor
 from .entries import Shelf, StoredRow

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ...storage.states import Sample
+from ...store.states import Sample
 
 Shelf = Literal["files", "stores", "verifiers"]
 

@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ...errors import InvalidInput, NotFound
-from ...storage.files import MANIFEST
-from ...storage.state_pages import Wanted, read_page
-from ...storage.states import GREEDY, Manifest, StateStore, holds_rows, is_store
-from ...verifiers.verifier import FOLDER, WEIGHTS, Verifier
+from ...core.errors import InvalidInput, NotFound
+from ...core.files import MANIFEST
+from ...store.pages import Wanted, read_page
+from ...store.states import GREEDY, Manifest, StateStore, holds_rows, is_store
+from ...verifier.verifier import FOLDER, WEIGHTS, Verifier
 from ..confinement import ConfinedPaths
 from .entries import (
     Entry,

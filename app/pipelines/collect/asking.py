@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...client.parts import join
-from ...errors import Conflict, InvalidInput, TooLarge
+from ...core.errors import Conflict, InvalidInput, TooLarge
+from ...data.examples import BAD_ROW_ADVICE, Example
 from ..context import Context
 from .batches import request
-from .examples import BAD_ROW_ADVICE, Example
 from .settings import CollectSettings
 
 Reply = dict[str, Any]

@@ -6,9 +6,9 @@ from itertools import groupby, islice
 from statistics import fmean
 from typing import Any
 
-from ...storage.states import Sample
-from .examples import Example
-from .grading import Grader
+from ...data.examples import Example
+from ...grading.grader import Grader
+from ...store.states import Sample
 from .settings import CollectSettings
 
 SAMPLES_PER_REQUEST = 32

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from ...schemas import PredictRequest, parse
+from ...api.schemas import PredictRequest, parse
+from ...data.examples import Example
 from ..context import Context
 from .batches import request
-from .examples import Example
 from .settings import CollectSettings
 
 PREVIEWED_ROWS = 5

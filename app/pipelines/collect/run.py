@@ -11,14 +11,14 @@ from typing import Any
 
 from ...client.stored import origin_of, states_of
 from ...client.vectors import as_matrix
-from ...errors import Conflict, InvalidInput
-from ...storage.files import atomic_write
-from ...storage.state_writer import StoreWriter
-from ...storage.states import GREEDY, PROMPT, SKIPPED, Manifest, Origin, StateStore, holds_rows
+from ...core.errors import Conflict, InvalidInput
+from ...core.files import atomic_write
+from ...data.examples import Example, Findings, read_examples
+from ...store.states import GREEDY, PROMPT, SKIPPED, Manifest, Origin, StateStore, holds_rows
+from ...store.writer import StoreWriter
 from ..context import Context, Result
 from .asking import Answered, Reply, RowRefused, ask
 from .batches import in_batches, sample_count, samples_of
-from .examples import Example, Findings, read_examples
 from .preview import PREVIEWED_ROWS, preview
 from .settings import CollectSettings
 from .size import Size

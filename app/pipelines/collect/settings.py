@@ -3,13 +3,13 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ...errors import InvalidInput, TooLarge
-from ...schemas import AnyPosition, Integer, Parameters, Seed
-from ...storage.states import GREEDY, ROWS, StoreDtype
-from ...verifiers.recipe import Mode
+from ...api.schemas import AnyPosition, Integer, Parameters, Seed
+from ...core.errors import InvalidInput, TooLarge
+from ...data.examples import read_examples
+from ...store.states import GREEDY, ROWS, StoreDtype
+from ...verifier.recipe import Mode
 from ..context import Context
 from ..job_settings import JobSettings, OutputPath
-from .examples import read_examples
 from .source import Source
 
 _CHEAP_TO_OPEN_BYTES = 2**24

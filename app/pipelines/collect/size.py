@@ -6,11 +6,11 @@ from itertools import islice
 import numpy as np
 from rich.filesize import decimal
 
-from ...errors import TooLarge
-from ...storage.files import free_bytes
+from ...core.errors import TooLarge
+from ...core.files import free_bytes
+from ...data.examples import read_examples
 from ..context import Context
 from .batches import sample_count
-from .examples import read_examples
 from .settings import CollectSettings
 
 _SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 8, 200

@@ -6,13 +6,13 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ...schemas import FilledText, Integer, Strict
-from ...storage.tables import Notes, Reading, Record, read_hub, read_table
-from ...verifiers.recipe import Prompting
+from ...api.schemas import FilledText, Integer, Strict
+from ...data.cells import Columns, LabelKind
+from ...data.choices import ChoiceKey
+from ...data.tables import Notes, Reading, Record, read_hub, read_table
+from ...grading.grader import TakesGradingFunction
+from ...verifier.recipe import Prompting
 from ..job_settings import DatasetName, InputPath
-from .cells import Columns, LabelKind
-from .choices import ChoiceKey
-from .grading import TakesGradingFunction
 
 
 def _text_encoding(name: str) -> str:

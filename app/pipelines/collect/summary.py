@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from ...storage.states import StateStore
+from ...store.states import StateStore
 
 
 def summary(store: StateStore) -> dict[str, Any]:

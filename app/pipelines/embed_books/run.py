@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from ...client import decode_states
-from ...errors import Conflict, InvalidInput, LoadFailed
-from ...fingerprints import same_model
+from ...core.errors import Conflict, InvalidInput, LoadFailed
+from ...core.files import atomic_write
+from ...core.fingerprints import same_model
+from ...inverter.books import Book, Origin, read_books, write_books
+from ...inverter.texts import cut, find_books, read_book, spread
 from ...model.text import load_tokenizer
-from ...storage.files import atomic_write
-from ...training.inverter.books import Book, Origin, read_books, write_books
 from ..context import Context, Result
 from .settings import EmbedBooksSettings
-from .texts import cut, find_books, read_book, spread
 
 logger = logging.getLogger(__name__)
 

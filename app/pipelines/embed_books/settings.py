@@ -4,11 +4,11 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ...errors import InvalidInput
-from ...schemas import Integer
+from ...api.schemas import Integer
+from ...core.errors import InvalidInput
+from ...inverter.texts import find_books
 from ..context import Context
 from ..job_settings import InputPattern, JobSettings, ModelName, OutputPath
-from .texts import find_books
 
 
 class EmbedBooksSettings(JobSettings):

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InvalidInput
-from ...pages import render_page
-from ...storage.files import atomic_path, locked_folder
-from ...storage.states import StateStore
-from ...training.verifier.metrics import Array
-from ...verifiers.recipe import Recipe
-from ...verifiers.verifier import FOLDER, Verifier
+from ...core.errors import InvalidInput
+from ...core.files import atomic_path, locked_folder
+from ...evaluation.comparison import Comparison, column_values
+from ...evaluation.metrics import Array
+from ...evaluation.pages import render_page
+from ...store.states import StateStore
+from ...verifier.recipe import Recipe
+from ...verifier.verifier import FOLDER, Verifier
 from ..context import Context, Result
-from .comparison import Comparison, column_values
 from .settings import PAGE, REPORT, SCORES, EvaluateVerifierSettings
 
 FORMAT, VERSION = "lasttoken verifier evaluation", 1

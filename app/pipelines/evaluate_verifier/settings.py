@@ -3,11 +3,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from ...errors import Conflict, InvalidInput
-from ...schemas import FilledText, Integer, Seed
-from ...storage.states import StateStore, common_layers, is_store
-from ...verifiers.probes import Readout
-from ...verifiers.verifier import FOLDER, WEIGHTS, Verifier, Verifiers, check_name
+from ...api.schemas import FilledText, Integer, Seed
+from ...core.errors import Conflict, InvalidInput
+from ...store.states import StateStore, common_layers, is_store
+from ...verifier.probes import Readout
+from ...verifier.verifier import FOLDER, WEIGHTS, Verifier, Verifiers, check_name
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ...errors import InvalidInput
-from ...storage.states import Sample, StateStore
-from ...storage.tables import Notes, Record, read_table
-from ..collect.cells import Column, LabelKind, Layout, as_label, as_name, as_references, as_target
-from ..collect.choices import AnswerKeys
-from ..collect.grading import Grader
+from ...core.errors import InvalidInput
+from ...data.cells import Column, LabelKind, Layout, as_label, as_name, as_references, as_target
+from ...data.choices import AnswerKeys
+from ...data.tables import Notes, Record, read_table
+from ...grading.grader import Grader
+from ...store.states import Sample, StateStore
 from .settings import RelabelSettings
 
 _NO_LABEL = "none"

@@ -2,10 +2,10 @@ from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-from ...storage.files import locked_folder
-from ...storage.state_edits import copy_store, replacing_store
-from ...storage.states import GREEDY, Sample, StateStore
-from ...storage.tables import Notes
+from ...core.files import locked_folder
+from ...data.tables import Notes
+from ...store.edits import copy_store, replacing_store
+from ...store.states import GREEDY, Sample, StateStore
 from ..collect.summary import summary
 from ..context import Context, Result
 from .judges import ByFile, ByGrading, Judge

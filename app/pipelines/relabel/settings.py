@@ -3,11 +3,11 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ...errors import Conflict, InvalidInput
-from ...storage.states import GREEDY, StateStore, common_layers, is_store
-from ...verifiers.forms import Grading
-from ..collect.cells import LabelKind
-from ..collect.grading import TakesGradingFunction
+from ...core.errors import Conflict, InvalidInput
+from ...data.cells import LabelKind
+from ...grading.forms import Grading
+from ...grading.grader import TakesGradingFunction
+from ...store.states import GREEDY, StateStore, common_layers, is_store
 from ..collect.source import TableSettings
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath

@@ -6,17 +6,17 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 
-from ...errors import Conflict, InvalidInput
+from ...core.errors import Conflict, InvalidInput
+from ...core.files import find_files
+from ...corpus.batches import Batch, CannotContinue, Span, read_batches
+from ...corpus.documents import Corpus
+from ...corpus.encoder import Encoder, Tokens
+from ...corpus.output import Output
+from ...corpus.tally import cut_windows
+from ...corpus.token_files import TokenFiles
 from ...model.text import load_tokenizer
-from ...storage.corpus import Corpus
-from ...storage.files import find_files
-from ...storage.token_files import TokenFiles
 from ..context import Context, Result
-from .batches import Batch, CannotContinue, Span, read_batches
-from .encoder import Encoder, Tokens
-from .output import Output
 from .settings import TokenizeSettings
-from .tally import cut_windows
 
 
 def run(settings: TokenizeSettings, context: Context) -> Result:

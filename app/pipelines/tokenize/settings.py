@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ...errors import InvalidInput
-from ...schemas import FilledText, Integer, Text
-from ...storage.corpus import DELIMITER, InputFormat
-from ...storage.token_files import TokenFiles
+from ...api.schemas import FilledText, Integer, Text
+from ...core.errors import InvalidInput
+from ...corpus.documents import DELIMITER, InputFormat
+from ...corpus.token_files import TokenFiles
 from ..context import Context
 from ..job_settings import InputPattern, JobSettings, ModelName, OutputPath
 

@@ -7,16 +7,16 @@ import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from ...errors import Conflict, InvalidInput
+from ...core.errors import Conflict, InvalidInput
+from ...core.files import write_manifest
+from ...inverter.books import Book, Origin, hold_out, read_books
+from ...inverter.dataset import tokenize_books
+from ...inverter.inverter import WEIGHTS, Inverter, measure
+from ...inverter.network import Network, from_the_end
+from ...inverter.report import accuracy_by_steps, held_out_report
 from ...model.text import load_tokenizer
-from ...storage.files import write_manifest
 from ...training import checkpoints
 from ...training.data import Batch, TensorRows
-from ...training.inverter.books import Book, Origin, hold_out, read_books
-from ...training.inverter.dataset import tokenize_books
-from ...training.inverter.inverter import WEIGHTS, Inverter, measure
-from ...training.inverter.network import Network, from_the_end
-from ...training.inverter.report import accuracy_by_steps, held_out_report
 from ...training.trainer import Trainer
 from ..context import Context, Result
 from ..training_status import status_callback

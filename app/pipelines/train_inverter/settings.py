@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ...errors import InvalidInput
-from ...schemas import Integer, Number
+from ...api.schemas import Integer, Number
+from ...core.errors import InvalidInput
 from ...training.config import TrainingSettings
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, ModelName, OutputPath

@@ -4,20 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...pages import render_page
-from ...storage.files import atomic_path
-from ...storage.states import StateStore
+from ...answer.fitting import with_policy
+from ...core.files import atomic_path
+from ...evaluation.page import render
+from ...evaluation.pages import render_page
+from ...evaluation.report import evaluate, quality, summary
+from ...evaluation.token_report import add_tokens
+from ...store.states import StateStore
 from ...training.trainer import Trainer
-from ...training.verifier.dataset import LabelledStates
-from ...training.verifier.page import render
-from ...training.verifier.policies import with_policy
-from ...training.verifier.report import evaluate, quality, summary
-from ...training.verifier.running import with_running_head
-from ...training.verifier.selection import select
-from ...training.verifier.targets import Targets, train_probe
-from ...training.verifier.token_report import add_tokens
-from ...training.verifier.tokens import has_tokens
-from ...verifiers.verifier import WEIGHTS, Verifier
+from ...verifier.fit.dataset import LabelledStates
+from ...verifier.fit.running import with_running_head
+from ...verifier.fit.selection import select
+from ...verifier.fit.targets import Targets, train_probe
+from ...verifier.fit.tokens import has_tokens
+from ...verifier.verifier import WEIGHTS, Verifier
 from ..context import Context, Result, process_rank
 from ..training_status import status_callback
 from .settings import TrainVerifierSettings

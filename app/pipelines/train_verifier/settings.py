@@ -3,10 +3,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, field_validator
 
-from ...schemas import Integer, Number
-from ...storage.states import StateStore, common_layers
+from ...api.schemas import Integer, Number
+from ...store.states import StateStore, common_layers
 from ...training.config import TrainingSettings
-from ...verifiers.verifier import WEIGHTS, check_name
+from ...verifier.verifier import WEIGHTS, check_name
 from ..context import Context
 from ..job_settings import InputPath, JobSettings
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from fastapi import APIRouter
 from pydantic import ConfigDict, Field
 
-from ...schemas import Neutral, PredictRequest, Strict, parse
+from ...api.schemas import Neutral, PredictRequest, Strict, parse
 from ...service.results import Extras
 from ..foreign import Texts, as_inputs
 from ..gateway import Exchange, json_route

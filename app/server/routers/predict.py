@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Response
 
-from ...errors import InvalidInput
-from ...schemas import PredictReply, PredictRequest
+from ...api import tensor_reply
+from ...api.schemas import PredictReply, PredictRequest
+from ...core.errors import InvalidInput
 from ...service.results import Delta
-from ...storage import tensor_reply
 from ..gateway import Exchange, json_route
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ import shutil
 import numpy as np
 import pytest
 
-from lasttoken.errors import Conflict, InvalidInput
+from lasttoken.core.errors import Conflict, InvalidInput
 from lasttoken.pipelines.collect import run
 from lasttoken.pipelines.context import Watcher
 from lasttoken.pipelines.kinds import collect, relabel
-from lasttoken.storage.states import StateStore
-from lasttoken.verifiers.recipe import Recipe
+from lasttoken.store.states import StateStore
+from lasttoken.verifier.recipe import Recipe
 from tests.support.models import SMOL, save_tiny
 from tests.support.stock import TOLERANCE, Stock, difference
 

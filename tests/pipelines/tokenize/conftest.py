@@ -1,8 +1,8 @@
 import pytest
 
+from lasttoken.corpus import batches
+from lasttoken.corpus import documents as corpus
 from lasttoken.pipelines.kinds import tokenize
-from lasttoken.pipelines.tokenize import batches
-from lasttoken.storage import corpus
 from tests.support.corpora import DELIMITER, small_tokenizer
 
 

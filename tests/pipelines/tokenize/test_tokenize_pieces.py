@@ -8,12 +8,12 @@ import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from lasttoken.errors import TooLarge
-from lasttoken.pipelines.tokenize import batches
-from lasttoken.pipelines.tokenize.encoder import Encoder, Piece
+from lasttoken.core.errors import TooLarge
+from lasttoken.corpus import batches
+from lasttoken.corpus.documents import Corpus
+from lasttoken.corpus.encoder import Encoder, Piece
+from lasttoken.corpus.words import SAFE_PATTERNS
 from lasttoken.pipelines.tokenize.settings import TokenizeSettings
-from lasttoken.pipelines.tokenize.words import SAFE_PATTERNS
-from lasttoken.storage.corpus import Corpus
 from tests.support.corpora import DELIMITER, prose, small_tokenizer, wrapped
 from tests.support.models import SMOL
 

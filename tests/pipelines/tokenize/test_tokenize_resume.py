@@ -6,9 +6,9 @@ from collections import namedtuple
 
 import pytest
 
-from lasttoken.errors import Conflict, InvalidInput, TooLarge
+from lasttoken.core.errors import Conflict, InvalidInput, TooLarge
+from lasttoken.corpus.packed import PackedDataset
 from lasttoken.pipelines.context import Watcher
-from lasttoken.storage.packed import PackedDataset
 from tests.support.corpora import DELIMITER, contents, prose
 
 DOCUMENTS = [prose(seed, 1500 if seed == 9 else 40) for seed in range(20)]

@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from lasttoken.errors import InvalidInput
+from lasttoken.core.errors import InvalidInput
+from lasttoken.core.files import checksum
+from lasttoken.corpus.packed import PackedDataset
 from lasttoken.pipelines.tokenize.function import tokenize_with_overlap
-from lasttoken.storage.files import checksum
-from lasttoken.storage.packed import PackedDataset
 from tests.support.corpora import DELIMITER, contents, load_shards, prose, small_tokenizer, wrapped
 from tests.support.models import SMOL
 

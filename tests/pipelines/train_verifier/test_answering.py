@@ -5,15 +5,15 @@ import json
 import numpy as np
 import pytest
 
+from lasttoken.answer.fitting import with_policy
+from lasttoken.evaluation.answer_mode import answering
+from lasttoken.evaluation.verdict import findings, verdict
 from lasttoken.pipelines.kinds import train_verifier
-from lasttoken.storage.states import GREEDY, StateStore
+from lasttoken.store.states import GREEDY, StateStore
 from lasttoken.training.config import TrainerConfig
-from lasttoken.training.verifier.answering import answering
-from lasttoken.training.verifier.dataset import LabelledStates
-from lasttoken.training.verifier.policies import with_policy
-from lasttoken.training.verifier.selection import select
-from lasttoken.training.verifier.verdict import findings, verdict
-from lasttoken.verifiers.verifier import Verifier
+from lasttoken.verifier.fit.dataset import LabelledStates
+from lasttoken.verifier.fit.selection import select
+from lasttoken.verifier.verifier import Verifier
 from tests.support.stores import sample, write_store
 
 QUESTIONS, N = 500, 4

@@ -9,15 +9,15 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from lasttoken.errors import Conflict, InvalidInput, NonFiniteOutput
+from lasttoken.core.errors import Conflict, InvalidInput, NonFiniteOutput
 from lasttoken.pipelines.context import Watcher
 from lasttoken.pipelines.kinds import train_verifier
-from lasttoken.storage.state_writer import StoreWriter
-from lasttoken.storage.states import StateStore
+from lasttoken.store.states import StateStore
+from lasttoken.store.writer import StoreWriter
 from lasttoken.training.config import TrainerConfig
-from lasttoken.training.verifier.dataset import LabelledStates
-from lasttoken.training.verifier.selection import select
-from lasttoken.verifiers.verifier import Verifier
+from lasttoken.verifier.fit.dataset import LabelledStates
+from lasttoken.verifier.fit.selection import select
+from lasttoken.verifier.verifier import Verifier
 from tests.support.stores import planted, sample, write_store
 
 TRAINING = {"num_epochs": 2, "batch_size": 16, "learning_rate": 1e-3}

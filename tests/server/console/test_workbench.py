@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from lasttoken import StateStore, Verifier
-from lasttoken.verifiers.guarantee import Cut, Guarantee
-from lasttoken.verifiers.policy import Policy
-from lasttoken.verifiers.recipe import Recipe
+from lasttoken.answer.guarantee import Cut, Guarantee
+from lasttoken.answer.policy import Policy
+from lasttoken.verifier.recipe import Recipe
 from tests.server.console.browsing import (
     MARKUP,
     field_called,

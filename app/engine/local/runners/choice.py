@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ....errors import LoadFailed, one_line
+from ....core.errors import LoadFailed, one_line
 from ....model.hardware import cpu_has
 from ....model.spec import ModelSpec
 from ..kernels.torch import TorchKernels

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface
 
-from ....errors import one_line
+from ....core.errors import one_line
 from ....model.spec import AttentionSpec, ModelSpec, RecurrentSpec, rope_switch
 from .base import Unsupported
 from .forward import Forward

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Request
 
-from ....errors import InvalidInput, NotFound
-from ....schemas import PredictRequest, parse
+from ....api.schemas import PredictRequest, parse
+from ....core.errors import InvalidInput, NotFound
 from ....service.results import Extras
 from ...foreign import as_inputs
 from ...gateway import Exchange, gateway_of, json_route

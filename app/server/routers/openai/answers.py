@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ....errors import InvalidInput
-from ....schemas import PredictRequest, SamplingOptions, parse
+from ....api.schemas import PredictRequest, SamplingOptions, parse
+from ....core.errors import InvalidInput
 from ....service.results import Extras
 from .requests import GenerationRequest
 

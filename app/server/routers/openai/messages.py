@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from ....api.schemas import FinishReason
 from ....model.responses import PROMPT_END_TOKENS, REASONING_FIELDS
-from ....schemas import FinishReason
 from .reasoning import ReasoningSplitter
 from .requests import ChatRequest
 

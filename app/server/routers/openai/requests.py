@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, ValidationInfo, field_validator
 
-from ....schemas import (
+from ....api.schemas import (
     FilledText,
     Integer,
     Message,

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ....errors import InvalidInput
+from ....api.schemas import Function
+from ....core.errors import InvalidInput
 from ....model.grammar import Grammar
-from ....schemas import Function
 from .requests import ChatRequest
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Deciding on a question's answers, and what that can promise."""

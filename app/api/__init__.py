@@ -1,0 +1,1 @@
+"""Requests and replies, whatever carries them."""

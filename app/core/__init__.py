@@ -1,0 +1,1 @@
+"""What every package stands on: errors, settings, the operating system and files."""

@@ -1,0 +1,1 @@
+"""From a text corpus to training windows of token ids."""

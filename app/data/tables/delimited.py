@@ -1,0 +1,121 @@
+"""CSV and TSV."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from pathlib import Path
+
+from ...core.compression import inner_suffix
+from ...core.errors import InvalidInput
+from .record import MAX_TITLE_LINES, Reading, Record
+from .text import MAX_ROW_CHARACTERS, read_lines
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # a file of one column has none, and a comma in it is text
+_QUOTING_ADVICE = "Set quoting to false if quotes in this file are plain text"
+
+
+def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = read_lines(path, reading.encoding)
+    start = list(islice(lines, MAX_TITLE_LINES + 1))
+    splits = [_cells([line], separator, strict=False) for line in start for separator in _SEPARATORS]
+    if (place := reading.header_among(splits)) is None:
+        raise reading.no_header(path, "".join(start[:1]).strip())
+    header, above = splits[place], place // len(_SEPARATORS) + 1
+    separator = _SEPARATORS[place % len(_SEPARATORS)] if len(header) > 1 else _NO_SEPARATOR
+    while not header[-1]:
+        header.pop()
+
+    rows = _Rows(path, reading, separator, len(header), _Lines(start[above:], lines, above))
+    for where, values in rows:
+        if isinstance(values, str):
+            yield Record(where, fault=values)
+        elif any(values[len(header) :]):
+            cause = f"{len(values)} cells under {len(header)} columns; quote text that holds {separator!r}"
+            yield Record(where, fault=cause)
+        elif len(values) == 1 < len(header) and values[0]:
+            yield Record(where, fault=f"1 cell under {len(header)} columns: {values[0]!r:.80}")
+        elif any(values) and values[: len(header)] != header:  # joined files repeat it
+            if len(values) < len(header):
+                reading.notes.add(where, "fewer cells than the header has columns; the last ones are taken as empty")
+            yield Record(where, list(zip_longest(header, values[: len(header)], fillvalue="")))
+
+
+def _cells(lines: "list[str] | _Lines", separator: str, strict: bool = True) -> list[str]:
+    row = next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), [])
+    return [value.strip() for value in row]
+
+
+class _Lines:
+    """Remembers the lines of the row being read, so that all but its first can be read again."""
+
+    def __init__(self, ahead: list[str], rest: Iterator[str], before: int) -> None:
+        self._ahead, self._rest = deque(ahead), rest
+        self.before = before
+        self.taken: list[str] = []
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._ahead.popleft() if self._ahead else next(self._rest))
+        return self.taken[-1]
+
+    def begin_row(self) -> None:
+        self.before, self.taken = self.before + len(self.taken), []
+
+    def keep_first(self) -> None:
+        self._ahead.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+
+
+class _Rows:
+    """Each row's place, and its cells or else what is wrong with it.
+
+    TSV is written both with quoting and with none. In the second, a cell that opens with a quote would swallow lines.
+    """
+
+    def __init__(self, path: Path, reading: Reading, separator: str, width: int, lines: _Lines) -> None:
+        self._path, self._reading, self._separator, self._width, self._lines = path, reading, separator, width, lines
+        is_tsv = separator == "\t" or (separator == _NO_SEPARATOR and inner_suffix(path) == ".tsv")
+        self._may_be_unquoted = is_tsv and reading.quoting is None
+
+    def __iter__(self) -> Iterator[tuple[str, list[str] | str]]:
+        while True:
+            self._lines.begin_row()
+            where = f"{self._path}, line {self._lines.before + 1}"
+            values = self._plain(next(self._lines, "")) if self._reading.quoting is False else self._quoted(where)
+            if not self._lines.taken:
+                return
+            yield where, values
+
+    def _plain(self, line: str) -> list[str]:
+        return [value.strip() for value in line.split(self._separator)]
+
+    def _is_a_row(self, line: str) -> bool:
+        values = self._plain(line)
+        return len(values) >= self._width and not any(values[self._width :])
+
+    def _quoted(self, where: str) -> list[str] | str:
+        taken = self._lines.taken
+        try:
+            values = _cells(self._lines, self._separator)
+        except csv.Error as error:
+            if self._may_be_unquoted and self._is_a_row(taken[0]):
+                self._lines.keep_first()
+                return self._plain(taken[0])
+            cause = f"a quoted cell is not closed, or holds a lone quote ({error}). {_QUOTING_ADVICE}"
+            if len(taken) > 1:  # where the next row starts is not known, so this one cannot be skipped
+                raise InvalidInput(f"{where}: {cause}") from None
+            return cause
+        if len(taken) > 1 and self._reading.quoting is None and self._is_a_row(taken[0]):
+            if self._may_be_unquoted and (self._is_a_row(taken[-1]) or "\t" in "".join(values)):
+                raise InvalidInput(
+                    f"{where}: a quote opens here and closes on line {self._lines.before + len(taken)}, so these "
+                    f"lines are one row or several. {_QUOTING_ADVICE}, or to true if they enclose cells"
+                )
+            if all(self._is_a_row(line) for line in taken if line.strip()):
+                self._reading.notes.add(where, f"quotes join several lines into one row. {_QUOTING_ADVICE}")
+        return values

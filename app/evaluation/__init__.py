@@ -1,0 +1,1 @@
+"""Figures, their intervals, and the reports that show them."""

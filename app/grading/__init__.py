@@ -1,0 +1,1 @@
+"""Whether an answer is right, and whether two answers are the same."""

@@ -1,0 +1,1 @@
+"""From a state back to text."""

@@ -1,1 +1,0 @@
-"""Readers and on-disk formats."""

@@ -1,0 +1,1 @@
+"""The state store: answers, their labels and their states."""

@@ -1,0 +1,1 @@
+"""Fitting a verifier's scorers to stored states."""

@@ -1,0 +1,126 @@
+"""Chooses the layer, the head and its calibration. Nothing here reads the test split."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...evaluation.metrics import auroc
+from ...training.config import TrainerConfig
+from ...training.data import TensorRows
+from ...training.trainer import Trainer
+from ..heads import Head
+from ..verifier import Verifier
+from .dataset import LabelledStates, Split
+from .familiarity import fit_familiarity
+from .logistic import PLAIN_C, calibrated, logistic_heads, tuned_head
+from .network import VerifierNetwork
+
+UNITS = {"linear": 0, "mlp": 64}
+DROPOUT = 0.1
+_CURVE_POINTS = 100
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    layer: int
+    head: Head
+    auroc: float  # on validation
+    c: float  # the inverse penalty of the logistic regression that it is, or started as
+    run: dict[str, Any] = field(default_factory=dict)  # the loop's losses and alerts
+
+
+@dataclass(frozen=True)
+class Selection:
+    verifier: Verifier
+    chosen: Candidate
+    plain: Candidate
+    candidates: list[Candidate]
+    by_layer: list[Candidate]
+    head: Head  # the chosen one's, calibrated
+
+    @property
+    def layer_aurocs(self) -> dict[int, float]:
+        return {each.layer: each.auroc for each in self.by_layer}
+
+
+def select(
+    data: LabelledStates,
+    config: TrainerConfig,
+    on_layer: Callable[[int], object] = lambda done: None,
+    prepare: Callable[[Trainer], object] = lambda trainer: None,
+) -> Selection:
+    """A logistic regression on each layer finds the best, and the loop trains each head on from there."""
+    by_layer: list[Candidate] = []
+    for layer in data.layers:
+        on_layer(len(by_layer))
+        train, validation = data.states(layer, data.train), data.states(layer, data.validation)
+        tuned = tuned_head(train, data.train.labels, validation, data.validation.labels)
+        by_layer.append(Candidate("tuned_logistic_regression", layer, *tuned))
+    start = max(by_layer, key=lambda candidate: candidate.auroc)
+    plain = _plain(data)
+    candidates = [plain, start, *(_trained(name, start, data, config, prepare) for name in UNITS)]
+    chosen = max(candidates, key=lambda candidate: candidate.auroc)  # a tie goes to the simpler one
+    head = _calibrated(chosen, data)
+    known, held = (head.standardised(data.states(chosen.layer, split)) for split in (data.train, data.validation))
+    verifier = Verifier(
+        head,
+        chosen.layer,
+        **data.origin.model_dump(exclude={"layer"}),
+        recipe=data.recipe,
+        trained_on=data.subject if data.recipe else None,
+        familiarity=fit_familiarity(known, held),
+    )
+    return Selection(verifier, chosen, plain, candidates, by_layer, head)
+
+
+def _plain(data: LabelledStates) -> Candidate:
+    layer = data.origin.layer
+    (head,) = logistic_heads(data.states(layer, data.train), data.train.labels, [PLAIN_C])
+    return Candidate("logistic_regression", layer, head, _validation_auroc(head, layer, data), PLAIN_C)
+
+
+def _trained(
+    name: str, start: Candidate, data: LabelledStates, config: TrainerConfig, prepare: Callable[[Trainer], object]
+) -> Candidate:
+    network = VerifierNetwork(
+        _calibrated(start, data), float(data.train.labels.mean()), UNITS[name], DROPOUT, config.seed
+    )
+    config = config.model_copy(update={"output_dir": config.output_dir and config.output_dir / name})
+    trainer = Trainer(network, _rows(data, start.layer, data.train), _rows(data, start.layer, data.validation), config)
+    prepare(trainer)
+    trainer.train()
+    trainer.restore_best()
+    head = network.head()
+    return Candidate(name, start.layer, head, _validation_auroc(head, start.layer, data), start.c, curves(trainer))
+
+
+def curves(trainer: Trainer) -> dict[str, Any]:
+    history = trainer.history
+    stride = -(-len(history) // _CURVE_POINTS)
+    losses = [
+        {"step": first + len(steps), **{term: float(np.mean([step[term] for step in steps])) for term in steps[0]}}
+        for first in range(0, len(history), stride)
+        if (steps := history[first : first + stride])
+    ]
+    return {"losses": losses, "validation": trainer.evaluations, "alerts": trainer.alerts}
+
+
+def _rows(data: LabelledStates, layer: int, split: Split) -> TensorRows:
+    return TensorRows(
+        state=torch.from_numpy(data.states(layer, split)),
+        label=torch.from_numpy(split.labels),
+        group=torch.from_numpy(split.groups),
+        length=torch.tensor([sample.n_tokens for sample in split.samples]),
+    )
+
+
+def _calibrated(candidate: Candidate, data: LabelledStates) -> Head:
+    return calibrated(candidate.head, data.states(candidate.layer, data.validation), data.validation.labels)
+
+
+def _validation_auroc(head: Head, layer: int, data: LabelledStates) -> float:
+    return auroc(head.logits(data.states(layer, data.validation)), data.validation.labels)

@@ -1,1 +1,0 @@
-"""Trained verifiers, as the service uses them. Needs only numpy and safetensors."""
