@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ Choices = dict[str, str]
 """Each option's text, by the label that the prompt shows."""
 
 _ROWS_TO_EXPECT_A_ZERO = 12
+_LISTED = regex.compile(r"\s*\(?(\w{1,2})[.)]\s(.*)")
 # A bare letter counts only where nothing but punctuation follows it: "A cat" does not pick A.
 _LABEL = r"[*\"\s]*(?:(?i:option|choice)\s+)?[(\[]?(\w{1,2})"
 _ENDS = r"\**(?:[\")\]]|[.:,](?!\w)|[ \t]*(?:\n|$)|\s+[-\u2013\u2014]\s)"
@@ -58,6 +60,16 @@ def read_choices(value: Any) -> Choices:
 
 def listed(choices: Choices) -> str:
     return "\n".join(f"{label}. {text}" for label, text in choices.items())
+
+
+def unlisted(text: str) -> tuple[str, Choices | None]:
+    """The text before a list of choices that ends it, and those."""
+    lines = text.rstrip().split("\n")
+    found = list(takewhile(bool, map(_LISTED.fullmatch, reversed(lines[1:][-len(ascii_uppercase) :]))))
+    labels = [each[1].upper() for each in found if each]
+    count = next((place for place, label in enumerate(labels, 1) if label in ("A", "1")), len(labels))
+    choices = {each[1]: each[2].strip() for each in reversed(found[:count]) if each}
+    return ("\n".join(lines[:-count]), choices) if len(choices) == count > 1 else (text, None)
 
 
 class AnswerKeys:

@@ -7,6 +7,9 @@ from ..api.schemas import Message, parse
 from ..core.errors import InvalidInput
 from .tables import column_key, nested
 
+Turn = dict[str, Any]
+"""As a chat template takes it."""
+
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "ai": "assistant"}
 _FIELDS = {*Message.model_fields, "reasoning"}
@@ -14,7 +17,7 @@ _FIELDS = {*Message.model_fields, "reasoning"}
 
 @dataclass(frozen=True)
 class Conversation:
-    history: list[dict[str, Any]]
+    history: list[Turn]
     question: str
     answer: str | None
 
@@ -37,7 +40,7 @@ def read_conversation(value: Any) -> Conversation:
     return Conversation(turns[:-1], turns[-1]["content"], answer["content"] if answer else None)
 
 
-def _turn(number: int, turn: Any) -> dict[str, Any]:
+def _turn(number: int, turn: Any) -> Turn:
     """A log's own fields, such as a time, are no part of the prompt."""
     if not isinstance(turn, dict):
         raise InvalidInput(f"turn {number} of the messages must be an object, not {turn!r:.80}")

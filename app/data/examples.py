@@ -14,8 +14,8 @@ from ..pipelines.collect.source import Source
 from .cells import Column, Layout, as_label, as_name, as_references, as_target, as_text, kept_columns
 from .choices import AnswerKeys, Choices, lettered_columns, listed, read_choices
 from .conversations import holds_turns, read_conversation
+from .row_template import Template
 from .tables import Notes, Record, nested
-from .template import Template
 
 Kind = Literal["generate", "answer", "text"]
 Cells = dict[Column, Any]

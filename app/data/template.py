@@ -1,53 +1,83 @@
-"""Fills `prompt_template` from a row."""
+"""`prompt_template`: the one place where a question becomes a prompt's text."""
 
+import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
 from ..core.errors import InvalidInput
-from ..verifier.recipe import PLACEHOLDER
-from .cells import as_text
-from .tables import MISSING, Notes, Record, column_key
+from .choices import listed
+from .question import Question
+from .tables import column_key
+
+OWN = ("question", "text")
+"""Either stands for the row's own text, unless the row has a field of that name beside it."""
+_NAME_IN_BRACES = re.compile(r"(?<!\{)(\{++)([^\W\d][\w .-]*+)(\}++)")
 
 
+@dataclass(frozen=True)
 class Template:
-    """One pass fills it, so that braces in a row's text stay text."""
+    """`{name}` is filled, in any letter case, and `{{name}}` is the text "{name}". Other braces are text."""
 
-    def __init__(self, text: str | None, notes: Notes) -> None:
-        self.text = text
-        self.names = list(dict.fromkeys(PLACEHOLDER.findall(text or "")))
-        self._notes = notes
-        self._seen: set[str] = set()
+    text: str | None = None
 
-    def has(self, name: str) -> bool:
-        return name in map(column_key, self.names)
+    @cached_property
+    def names(self) -> list[str]:
+        """By `column_key`."""
+        found = _NAME_IN_BRACES.finditer(self.text or "{question}")
+        return list(dict.fromkeys(column_key(each[2]) for each in found if _pairs(each) % 2))
 
-    def values(self, record: Record, own: Mapping[str, str], withheld: Collection[str]) -> dict[str, str]:
-        """`own` are the parts that have been read already. `withheld` columns would give the answer away."""
-        found, hidden = {}, set(map(column_key, withheld))
-        for name in self.names:
-            if (key := column_key(name)) in own:
-                found[name] = own[key]
-            elif key in hidden:
-                self._leave(record, name, "is this row's answer or label")
-            elif (value := record.get(name)) is not MISSING:
-                found[name] = _written(name, value)
-                self._seen.add(name)
-            elif name in self._seen:
-                raise InvalidInput(f"prompt_template has {{{name}}}, which earlier rows have and this one does not")
-            else:
-                self._leave(record, name, "is no column")
-        return found
+    @property
+    def own(self) -> str | None:
+        return next((name for name in OWN if name in self.names), None)
 
-    def filled(self, values: Mapping[str, str]) -> str:
-        return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), self.text or "")
+    @property
+    def fields(self) -> list[str]:
+        """What a question must bring beside its text and choices."""
+        return [name for name in self.names if name not in (self.own, "choices")]
 
-    def _leave(self, record: Record, name: str, cause: str) -> None:
-        self._notes.add(record.where, f"{{{name}}} in prompt_template {cause}, and goes to the model as it stands")
+    def fill(self, question: Question) -> str:
+        """In one pass, so that braces in a question stay text. Nothing of the question may be left out."""
+        if lacking := [name for name in self.fields if name not in question.fields]:
+            raise InvalidInput(f"the prompt_template needs the field {', '.join(lacking)} beside the question")
+        if unused := [name for name in question.fields if name not in self.fields]:
+            raise InvalidInput(f"the prompt_template has no place for the field {', '.join(unused):.200}")
+        if self.own and not question.text.strip():
+            raise InvalidInput(f"the {self.own} is empty")
+        values = dict(question.fields)
+        if "choices" in self.names:
+            if not question.choices:
+                raise InvalidInput("the prompt_template needs choices beside the question")
+            values["choices"] = listed(question.choices)
+        if self.own:
+            values[self.own] = question.text if "choices" in values else question.shown
+        prompt = _NAME_IN_BRACES.sub(lambda found: _filled(found, values), self.text or "{question}")
+        has_place = self.own or "choices" in values
+        return prompt if has_place or not question.choices else f"{prompt}\n{listed(question.choices)}"
+
+    def renamed(self, old: str, new: str) -> "Template":
+        def rename(found: re.Match[str]) -> str:
+            return found[1] + new + found[3] if column_key(found[2]) == old and _pairs(found) % 2 else found[0]
+
+        return Template(self.text and _NAME_IN_BRACES.sub(rename, self.text))
 
 
-def _written(name: str, value: Any) -> str:
-    if isinstance(value, list):
-        return "\n".join(_written(name, item) for item in value)
-    if isinstance(value, dict):
-        raise InvalidInput(f"{{{name}}} is an object with {', '.join(value):.200}: name one field, as {{{name}.FIELD}}")
-    return "" if value is None else as_text(name, value)
+def upgraded_template(text: str | None, from_rows: Collection[str]) -> str | None:
+    """A template of a store or verifier of version 1 or 2, where a name that the rows lacked was text."""
+    filled = {*OWN, *map(column_key, from_rows)}
+
+    def escape(found: re.Match[str]) -> str:
+        more = _pairs(found) - (column_key(found[2]) in filled)
+        return "{" * more + found[0] + "}" * more
+
+    return text and _NAME_IN_BRACES.sub(escape, text)
+
+
+def _pairs(found: re.Match[str]) -> int:
+    return min(len(found[1]), len(found[3]))
+
+
+def _filled(found: re.Match[str], values: Mapping[str, str]) -> str:
+    pairs = _pairs(found)
+    dropped = pairs - pairs // 2
+    return found[1][dropped:] + (values[column_key(found[2])] if pairs % 2 else found[2]) + found[3][dropped:]

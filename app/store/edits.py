@@ -13,10 +13,14 @@ from .pages import Wanted, read_page
 from .states import GREEDY, ROWS, SKIPPED, Extent, Manifest, Sample, StateStore, is_store, own_files
 
 
-def correct_label(path: Path, row: int, sample_id: str | None, label: Literal[0, 1] | None) -> Sample:
+def correct_label(
+    path: Path, row: int, sample_id: str | None, label: Literal[0, 1] | None, identity: str | None = None
+) -> Sample:
     """The manifest holds it, so that one rename makes the change whatever the store's size."""
     with locked_folder(path):
         store = StateStore(path)
+        if identity not in (None, store.identity):
+            raise Conflict(f"{path} has been replaced since that row was read: load it again")
         if row >= len(store):
             raise NotFound(f"{path} has no row {row}: its last is {len(store) - 1}")
         ((_, sample),), _ = read_page(store, Wanted(), row, 1)
@@ -28,7 +32,8 @@ def correct_label(path: Path, row: int, sample_id: str | None, label: Literal[0,
         store.manifest.count(label, 1)
         store.manifest.corrections[row] = label
         store.manifest.write(path)
-    return sample.model_copy(update={"label": label, "corrected": True})
+    sample.correct(label)
+    return sample
 
 
 def copy_store(
@@ -41,7 +46,8 @@ def copy_store(
     if (store.path / SKIPPED).is_file():
         _link_or_copy(store.whole(SKIPPED), folder / SKIPPED)
     anew = {"rows": 0, "right": 0, "wrong": 0, "marks": [], "corrections": {}, "settings": dict(settings)}
-    manifest = store.manifest.model_copy(update=anew | {"files": store.manifest.files | {ROWS: Extent()}})
+    anew |= {"identity": Manifest().identity, "files": store.manifest.files | {ROWS: Extent()}}
+    manifest = store.manifest.model_copy(update=anew)
     with atomic_write(folder / ROWS) as file:
         file.writelines(manifest.add(change(sample)) for sample in store)
     manifest.write(folder)

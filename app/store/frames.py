@@ -17,9 +17,11 @@ from .states import StateStore
 
 _ROWS_AT_ONCE = 8192
 _OWN = {
-    **dict.fromkeys(("id", "group", "question", "text"), pa.string()),
+    **dict.fromkeys(("id", "item", "group", "question", "text"), pa.string()),
     "references": pa.list_(pa.string()),
     "label": pa.int8(),
+    "label_source": pa.string(),
+    "label_reason": pa.string(),
     "hit_cap": pa.int8(),
     "n_tokens": pa.int64(),
     "mean_logprob": pa.float64(),

@@ -11,6 +11,7 @@ from ..core.errors import InvalidInput
 from .states import MARK_EVERY, ROWS, Sample, StateStore
 
 LabelFilter = Literal["right", "wrong", "unlabelled", "cut_off", "corrected"]
+Within = Literal["all", "questions", "answers"]
 SEARCHED_ROWS = 20_000
 PAGE_BYTES = 2**24
 _BLOCK_BYTES = 2**20
@@ -20,11 +21,13 @@ _BLOCK_BYTES = 2**20
 class Wanted:
     label: LabelFilter | None = None
     contains: str = ""
+    within: Within = "all"
 
     def __call__(self, sample: Sample) -> bool:
         if self.label and self.label not in (sample.standing, sample.corrected and "corrected"):
             return False
-        texts = (sample.id, sample.question or "", sample.text)
+        questions, answers = [sample.question or ""], [sample.text]
+        texts = {"all": [sample.id, *questions, *answers], "questions": questions, "answers": answers}[self.within]
         return not self.contains or any(self.contains.casefold() in text.casefold() for text in texts)
 
 
@@ -44,6 +47,14 @@ def read_page(store: StateStore, wanted: Wanted, start: int, limit: int) -> tupl
     if following == start < len(store):
         raise InvalidInput(f"{store.path / ROWS} is damaged: it ends before row {start}")
     return page, following if following < len(store) else None
+
+
+def count_rows(store: StateStore, wanted: Wanted, start: int = 0) -> tuple[int, int | None]:
+    """How many are wanted among the rows that one page may search, and where to go on counting."""
+    if wanted == Wanted():
+        return max(len(store) - start, 0), None
+    page, following = read_page(store, wanted, start, SEARCHED_ROWS)
+    return len(page), following
 
 
 def _lines(store: StateStore, start: int) -> Iterator[tuple[int, bytes]]:

@@ -7,7 +7,10 @@ Where the answers were sampled, `greedy/` is a store of its own, with the greedy
 """
 
 import builtins
+import hashlib
+import json
 import os
+import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,17 +20,21 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError
 
 from ..api.schemas import Position, describe
 from ..core.errors import InvalidInput
 from ..core.files import MANIFEST, read_manifest, write_manifest
 from ..core.fingerprints import same_model
+from ..data.question import as_field
+from ..data.tables import column_key
+from ..data.template import upgraded_template
+from .sample import Sample
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT, VERSION = "lasttoken state store", 2
+FORMAT, VERSION = "lasttoken state store", 3
 ROWS, PROMPT, GREEDY, SKIPPED = "rows.jsonl", "prompt.f32", "greedy", "skipped.jsonl"
 MARK_EVERY = 4096
 FLOAT = np.dtype("<f4")
@@ -45,50 +52,6 @@ def file_dtype(name: str) -> np.dtype[Any]:
 def kept_tokens(length: int, every: int) -> list[int]:
     """Which of an answer's tokens a store keeps, counted from 1."""
     return [*range(every, length, every), length] if length else []
-
-
-class Sample(BaseModel):
-    """One answer or one text. Samples of a `group` share a question, or make a minimal pair."""
-
-    id: str
-    group: str
-    text: str
-    label: Literal[0, 1] | None
-    hit_cap: Literal[0, 1]
-    n_tokens: int
-    mean_logprob: float | None = Field(None, allow_inf_nan=False)
-    question: str | None = None
-    vote: str | None = Field(None, description="What a majority vote counts it as. Unset, its text.")
-    generated: bool | None = Field(None, description="The model wrote it. Unset, the writer did not say.")
-    target: str | float | None = Field(None, description="A class or a number, where a label is not right or wrong.")
-    references: list[str] | None = Field(None, description="The right answers, as the dataset gives them.")
-    choices: dict[str, str] | None = Field(None, description="The options of a multiple choice, by label.")
-    columns: dict[str, Any] | None = Field(None, description="The dataset's other columns.")
-    prompt_digest: str | None = Field(None, description="Where a prompt has more of its row than the question.")
-    corrected: bool | None = Field(None, description="Its label was set by itself, and another grading keeps it.")
-
-    @model_validator(mode="after")
-    def _cut_off_has_no_label(self) -> Self:
-        if self.hit_cap:
-            self.label = self.target = None
-        return self
-
-    @property
-    def standing(self) -> str:
-        if self.label is not None:
-            return "right" if self.label else "wrong"
-        return "cut_off" if self.hit_cap else "unlabelled" if self.target is None else "with_target"
-
-    def flat(self) -> dict[str, Any]:
-        """With the dataset's columns beside the store's own. One that has the name of those becomes `columns.NAME`."""
-        own = self.model_dump(
-            exclude={"columns", "prompt_digest", *(name for name in _RARE if getattr(self, name) is None)}
-        )
-        kept = (self.columns or {}).items()
-        return own | {f"columns.{name}" if name in Sample.model_fields else name: value for name, value in kept}
-
-
-_RARE = ("target", "choices", "columns", "prompt_digest", "corrected")
 
 
 class Origin(BaseModel):
@@ -122,6 +85,9 @@ class Extent(BaseModel):
 
 
 class Manifest(BaseModel):
+    identity: str = Field(
+        default_factory=lambda: uuid.uuid4().hex, description="Another store under the same name has another."
+    )
     complete: bool = False
     rows: int = Field(0, ge=0)
     width: int = Field(0, ge=0)
@@ -140,7 +106,7 @@ class Manifest(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            return cls.model_validate(read_manifest(folder / MANIFEST, FORMAT, VERSION))
+            return cls.model_validate(_upgraded(read_manifest(folder / MANIFEST, FORMAT, VERSION)))
         except ValidationError as error:
             raise InvalidInput(f"{folder / MANIFEST} is damaged: {describe(error.errors())}") from None
 
@@ -150,14 +116,14 @@ class Manifest(BaseModel):
     def sample(self, row: int, line: bytes) -> Sample:
         sample = Sample.model_validate_json(line)
         if row in self.corrections:
-            sample.label, sample.corrected = self.corrections[row], True
+            sample.correct(self.corrections[row])
+        if sample.item is None:
+            self._upgrade(sample)
         return sample
 
     def add(self, sample: Sample) -> bytes:
         """Accounts for one more row, and gives its line."""
-        line = (
-            sample.model_dump_json(exclude={name for name in _RARE if getattr(sample, name) is None}).encode() + b"\n"
-        )
+        line = sample.line()
         if self.rows == len(self.marks) * MARK_EVERY:
             self.marks.append(self.files[ROWS].bytes)
         self.files[ROWS].extend(line)
@@ -165,9 +131,32 @@ class Manifest(BaseModel):
         self.count(sample.label, 1)
         return line
 
+    def _upgrade(self, sample: Sample) -> None:
+        """Fills in what a row of version 1 or 2 does not say, from the settings that it was collected with."""
+        stem, slash, ending = sample.id.rpartition("/")
+        is_numbered = bool(slash) and ending.isdecimal() and self.settings.get("n", 2) > 1
+        if sample.generated is None and "prompt_template" in self.settings:
+            sample.generated = sample.question is not None and (self.settings.get("mode") == "generate" or is_numbered)
+        is_drawn = sample.generated is not False and (is_numbered or (bool(slash) and ending == GREEDY))
+        sample.item = stem if is_drawn else sample.id
+        if sample.prompt_digest and sample.columns and not sample.fields:
+            names = set(map(column_key, self.settings.get("from_rows", []))) - {"choices", "system", "messages"}
+            kept = {column_key(name): value for name, value in sample.columns.items()}
+            sample.fields = {name: as_field(name, kept[name]) for name in sorted(names & kept.keys())} or None
+
     def count(self, label: int | None, change: int) -> None:
         if self.right is not None and self.wrong is not None:
             self.right, self.wrong = self.right + change * (label == 1), self.wrong + change * (label == 0)
+
+
+def _upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Versions 1 and 2 have no identity, so their content stands for it."""
+    if "identity" in manifest or not isinstance(settings := manifest.get("settings", {}), dict):
+        return manifest
+    content = json.dumps([manifest.get("files"), settings], sort_keys=True)
+    if isinstance(template := settings.get("prompt_template"), str):
+        settings = settings | {"prompt_template": upgraded_template(template, settings.get("from_rows", []))}
+    return manifest | {"identity": hashlib.sha256(content.encode()).hexdigest()[:32], "settings": settings}
 
 
 def is_store(folder: Path) -> bool:
@@ -207,6 +196,10 @@ class StateStore:
         self.verify(ROWS)
         with (self.path / ROWS).open("rb") as file:
             yield from map(self.manifest.sample, range(len(self)), file)
+
+    @property
+    def identity(self) -> str:
+        return self.manifest.identity
 
     @property
     def layers(self) -> list[int]:

@@ -87,6 +87,6 @@ def test_damage_and_newer_versions_are_named(path):
     with pytest.raises(InvalidInput, match="shorter than the 16 bytes"):
         StateStore(path).layer(4)
     manifest = json.loads((path / "manifest.json").read_text())
-    (path / "manifest.json").write_text(json.dumps(manifest | {"version": 3}))
+    (path / "manifest.json").write_text(json.dumps(manifest | {"version": 4}))
     with pytest.raises(InvalidInput, match="upgrade"):
         StateStore(path)
