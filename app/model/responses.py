@@ -1,27 +1,41 @@
 """How a model marks its reasoning and its tool calls."""
 
-from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
-USUAL_MARKERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
+from .reasoning import PROMPT_END_TOKENS, Markers
+
+__all__ = ["PROMPT_END_TOKENS"]
+
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-PROMPT_END_TOKENS = 16  # more than any reasoning marker and the blank after it take
 
 
 class ResponseLayout:
-    """What a tokenizer's `response_template` declares. Most have none, and then only the usual markers are known."""
+    """What the tokenizer's `response_template` declares, or else what transformers knows of the family."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.fields: dict[str, Any] = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    def __init__(self, tokenizer: Any, model_type: str | None = None) -> None:
+        own = getattr(tokenizer, "response_template", None)
+        self.template: dict[str, Any] = own or _family_template(tokenizer, model_type)
+        self.fields: dict[str, Any] = self.template.get("fields", {})
         self.calls_tools = "tool_calls" in self.fields
         declared = [name for name in REASONING_FIELDS if name in self.fields]
         self.reasoning_names = ["reasoning", *declared]  # what a chat template may call it, beside reasoning_content
-        reasoning = [self.fields[name] for name in declared]
-        self.declares_reasoning = bool(reasoning)
-        pairs = [(field.get("open"), field.get("close")) for field in reasoning]
-        self.markers = USUAL_MARKERS | {a.strip(): b for a, b in pairs if isinstance(a, str) and isinstance(b, str)}
+        self.declares_reasoning = bool(own and declared)
+        self.markers = Markers(self.fields[name] for name in declared)
 
 
-def awaited_marker(prompt_end: str, markers: Mapping[str, str]) -> str | None:
-    """The closing marker, where a prompt ends by opening the model's reasoning."""
-    return next((closing for opening, closing in markers.items() if prompt_end.rstrip().endswith(opening)), None)
+def _family_template(tokenizer: Any, model_type: str | None) -> dict[str, Any]:
+    # A model of a known family may have been tuned to another format, or to none.
+    chat = str(tokenizer.chat_template or "")
+    if model_type is None or "tool_call" not in chat:
+        return {}
+    from transformers.cli.serving.utils import get_response_template
+
+    template = get_response_template(tokenizer, SimpleNamespace(model_type=model_type)) or {}
+    anchors = template.get("start_anchor", [])
+    anchors = [anchors] if isinstance(anchors, str) else anchors
+    return template if any(anchor.partition(">")[0] in chat for anchor in anchors) else {}
+
+
+def awaited_marker(prompt_end: str, markers: Markers) -> str | None:
+    return markers.awaited(prompt_end)

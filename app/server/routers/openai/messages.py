@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ....api.schemas import FinishReason
-from ....model.responses import PROMPT_END_TOKENS, REASONING_FIELDS
-from .reasoning import ReasoningSplitter
+from ....model.reasoning import PROMPT_END_TOKENS, ReasoningSplitter
+from ....model.responses import REASONING_FIELDS
 from .requests import ChatRequest
 
 if TYPE_CHECKING:
@@ -84,7 +84,9 @@ class DeclaredReader:
         self._begun: set[str] = set()  # the fields that have shown more than white space
         self._blank: dict[str, str] = defaultdict(str)  # white space that is dropped if its field ends there
         try:
-            self._parser = codec.tokenizer.get_response_parser(prefix=codec.decode(prompt), tools=tools)
+            self._parser = codec.tokenizer.get_response_parser(
+                codec.responses.template, prefix=codec.decode(prompt), tools=tools
+            )
             self._begun.update(event["field"] for event in self._parser.initial_events if event.get("text", "").strip())
         except ValueError:  # a prefill with a malformed call
             self._parser = None
