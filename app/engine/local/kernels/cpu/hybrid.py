@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ..batch import Indices
 from .compiler import kernel
+from .finish import ADD, PLAIN, SET, Target
 from .packing import Matrices
-from .products import ADD, PLAIN, SET, Scratch, Target, product
+from .products import Scratch, product
 from .recurrent import Chunks, Convolution, Recurrence, convolve_chunks, recur_chunks
 from .simd import LANES, Lanes, Pointer, at, exp, fma, load, pointer, splat, sqrt, store, total
 from .team import Member, claim_rows

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .....model.hardware import has_matrix_unit
 from .....model.spec import AttentionSpec, RecurrentSpec
 from ..base import KVStore
 from ..torch import TorchKernels
@@ -21,8 +20,6 @@ class CpuKernels(TorchKernels):
         self._int8 = int8
 
     def take_weights(self, model: nn.Module, called: list[nn.Module]) -> None:
-        if has_matrix_unit(next(model.parameters()).dtype) and not self._int8:
-            return
         # A layer that is never called may still have its weight read.
         for module in called:
             pack_linear(module, self._int8)

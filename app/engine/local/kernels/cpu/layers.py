@@ -1,17 +1,20 @@
 """Linear layers and mixtures of experts on the compiled product."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..batch import Indices
+from .finish import PLAIN, Target
 from .packing import Matrices, empty_matrices, pack, storage_dtype
-from .products import PLAIN, Scratch, Target, product
+from .products import Scratch, product, scratch
 from .rows import copy_row
 from .simd import LANES, pointer
 from .team import Member, claim_rows, entry_point, team_size
@@ -28,24 +31,32 @@ class _Work(NamedTuple):
     room: Scratch
 
 
+_of_thread = threading.local()
+
+
+def _kept(name: str, size: int, dtype: DTypeLike) -> NDArray:
+    """One scratch array serves all of an engine's layers, which run one after another."""
+    arrays = vars(_of_thread)
+    if name not in arrays or len(arrays[name]) < size:
+        arrays[name] = aligned(2 * size, dtype=dtype)
+    return arrays[name][:size]
+
+
 class PackedMatrices:
     """Matrices of one shape, each [outputs, inputs]. With `int8` they are rounded, if the inputs make whole groups."""
 
     def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, int8: bool = False) -> None:
         self._outputs, inputs = weights[0].shape
-        self._int8 = int8 and inputs % GROUP == 0
-        stored = torch.int8 if self._int8 else storage_dtype(weights)
+        stored = torch.int8 if int8 and inputs % GROUP == 0 else storage_dtype(weights)
         self._matrices = empty_matrices(len(weights), self._outputs, inputs, stored)
         for index, weight in enumerate(weights):
             pack(self._matrices, index, weight, None if biases is None else biases[index])
-        self._room = Scratch(aligned(team_size(), 2 * TILE), np.empty(0, np.int16), np.empty(0, np.float32))
 
     def __call__(self, inputs: Tensor, sources: Indices, ends: Indices) -> Tensor:
         """Rows `sources` of `inputs`, each run of them times its own matrix."""
         out = inputs.new_empty(len(sources), self._matrices.biases.shape[1])
-        tiled, room = inputs.new_empty(round_up(len(sources), ROWS), inputs.shape[1]), self._room
-        if self._int8:
-            room = Scratch(room.sums, np.empty(tiled.numel(), np.int16), np.empty(len(tiled) * LANES, np.float32))
+        tiled = inputs.new_empty(round_up(len(sources), ROWS), inputs.shape[1])
+        room = scratch(team_size(), len(tiled), inputs.shape[1], _kept)
         work = _Work(self._matrices, elements(inputs), sources, ends, elements(out), elements(tiled), room)
         _products(len(room.sums), work)
         return out[:, : self._outputs]

@@ -7,9 +7,10 @@ from . import attention, products
 from .attention import Heads, Layer, attend, store_kv
 from .attention_plan import Plan
 from .compiler import kernel
+from .finish import ADD, PLAIN, SET, Target
 from .hybrid import Hybrid, add_delta_net, apply_gate, project_gate
 from .packing import Matrices
-from .products import ADD, PLAIN, SET, Target, product
+from .products import product
 from .rows import copy_row, normalise, normalise_row
 from .simd import LANES, Pointer, at, load, pointer, store
 from .team import Member, claim_rows, entry_point

@@ -1,23 +1,22 @@
 """Matrix products of tiled rows and packed weights."""
 
-import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from .compiler import Definition, kernel
+from .finish import GELU_GATE, SILU_GATE, Target, finish  # noqa: F401
 from .inner_loop import Walk, multiply
 from .packing import Matrices
 from .simd import (
     LANES,
-    Lanes,
     Pointer,
     at,
     emitting,
-    exp,
     fma,
     item_bytes,
     largest,
@@ -31,22 +30,10 @@ from .simd import (
 from .team import Member, claim, claim_rows
 from .tiles import GROUP, PANEL, ROWS, TILE, Floats, row_of
 
-# What becomes of a finished tile.
-SET, ADD, PLAIN, SILU_GATE, GELU_GATE = range(5)
-
 _BLOCK_BYTES = 300_000  # of rows, which stay in a core's own cache while the weights stream past
 _FEWEST_TILES = 36 // ROWS  # with fewer rows than this in a block, memory cannot bring the weights fast enough
 _NEAR_BYTES = 2048  # with one tile, fetch only just ahead
 _LARGEST_INT16 = 32767
-# GELU by tanh is x * sigmoid(x * (linear + cubic * x * x)), as SiLU is x * sigmoid(x).
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
-
-
-class Target(NamedTuple):
-    finish: int
-    out: Pointer  # SET and ADD write it tiled, and PLAIN row by row
-    gated: Pointer  # a gate writes activation(gate) * up here, tiled
 
 
 class Scratch(NamedTuple):
@@ -54,6 +41,15 @@ class Scratch(NamedTuple):
     # For int8 weights: the left side in int16, and each row's scale, in every lane.
     integers: NDArray[np.int16]
     scales: Floats
+
+
+def scratch(threads: int, rows: int, inputs: int, buffer: Callable[[str, int, DTypeLike], NDArray]) -> Scratch:
+    """For products of up to so many rows and inputs. `buffer` gives an aligned array for a name, a size and a type."""
+    return Scratch(
+        buffer("sums", threads * 2 * TILE, np.float32).reshape(threads, -1),
+        buffer("operand", rows * inputs, np.int16),
+        buffer("scales", rows * LANES, np.float32),
+    )
 
 
 @kernel
@@ -93,24 +89,7 @@ def product(
                     scale = load(at(scales, (tile * ROWS + row) * LANES)) if quantized else splat(1)
                     low = fma(load(at(sums, row * LANES)), scale, load(at(biases, panel * PANEL)))
                     high = fma(load(at(sums, TILE + row * LANES)), scale, load(at(biases, panel * PANEL + LANES)))
-                    _finish(target, low, high, tile, row, panel, panels * PANEL)
-
-
-@kernel
-def _finish(target: Target, low: Lanes, high: Lanes, tile: int, row: int, panel: int, columns: int) -> None:
-    """One row of one panel."""
-    if target.finish >= SILU_GATE:
-        slope = splat(-1) if target.finish == SILU_GATE else fma(low * low, splat(-_GELU_CUBIC), splat(-_GELU_LINEAR))
-        value = low * high / (splat(1) + exp(low * slope))
-        store(at(target.gated, tile * ROWS * columns // 2 + panel * TILE + row * LANES), value)
-        return
-    place, step = at(target.out, tile * ROWS * columns + panel * 2 * TILE + row * LANES), TILE
-    if target.finish == PLAIN:
-        place, step = at(target.out, (tile * ROWS + row) * columns + panel * PANEL), LANES
-    if target.finish == ADD:
-        low, high = low + load(place), high + load(at(place, step))
-    store(place, low)
-    store(at(place, step), high)
+                    finish(target, low, high, tile, row, panel, panels * PANEL)
 
 
 @kernel
