@@ -1,21 +1,53 @@
-"""The commands. Nothing heavy is imported until one runs."""
+"""The commands. Each one's module is imported only when it is called, or when all are listed."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from ..core.errors import LasttokenError
 from ..core.system import prepare_threads
-from . import answer, evaluate, export, invert, jobs, serve
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_MODULES = {
+    "serve": "serve",
+    "collect": "kinds",
+    "grade": "grade",
+    "relabel": "kinds",
+    "train-verifier": "kinds",
+    "evaluate-verifier": "kinds",
+    "review": "review",
+    "answer": "answer",
+    "eval": "evaluate",
+    "tokenize": "kinds",
+    "embed-books": "kinds",
+    "train-inverter": "kinds",
+    "invert": "invert",
+    "jobs": "jobs",
+    "export-endpoint": "export",
+}
+_PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in _MODULES or not find_spec(f".{_MODULES[cmd_name]}", __name__):
+            return None
+        module, own = import_module(f".{_MODULES[cmd_name]}", __name__), typer.Typer(**_PLAIN)
+        module.register(own, *([cmd_name] if _MODULES[cmd_name] == "kinds" else []))
+        return typer.main.get_group(own).commands[cmd_name]
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, **_PLAIN)
 
 
 @app.callback()
 def _commands() -> None:
     """Serve a language model's answers with the exact last-token hidden state behind them."""
-
-
-for _module in (serve, jobs, answer, invert, evaluate, export):
-    _module.register(app)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A command for each kind of job, run here, and `lasttoken jobs`, which shows a server's."""
+"""`lasttoken jobs`, which shows a server's."""
 
 import json
 from typing import Annotated, Any
@@ -10,37 +10,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..api.schemas import parse
+from ..client import Client
 from ..core.settings import Settings
 from ..jobs.job import Job, JobList
 from ..jobs.key import read_admin_key
-from ..jobs.table import as_json
-from ..pipelines.context import process_rank
-from ..pipelines.kinds import KINDS, Kind
-from .options import Command, options_from
-from .progress import progress_bar
-
-Resume = Annotated[bool, typer.Option("--resume", help="Continue a run that was stopped.")]
-Url = Annotated[str | None, typer.Option(help="A running server to use, instead of loading the model here.")]
+from .options import options_from
 
 
 def register(app: typer.Typer) -> None:
-    for kind in KINDS.values():
-        command = options_from(kind.settings)(_command_for(kind))
-        app.command(kind.name, help=kind.summary)(options_from(Settings, kind.operator_settings)(command))
     app.command()(jobs)
-
-
-def _command_for(kind: Kind) -> Command:
-    def run(resume: Resume = False, **values: Any) -> None:
-        with progress_bar(kind.name, hidden=process_rank() > 0) as bar:
-            result = kind(resume=resume, watcher=bar, **values)
-        if process_rank() == 0:
-            print(json.dumps(json.loads(as_json(result)), indent=2))
-
-    def run_with_a_model(url: Url = None, resume: Resume = False, **values: Any) -> None:
-        run(resume, url=url, **values)
-
-    return run_with_a_model if kind.predicts else run
 
 
 @options_from(Settings, only=("data_dir", "admin_key"))
@@ -52,8 +30,6 @@ def jobs(
     **values: Any,
 ) -> None:
     """Show a server's jobs."""
-    from ..client import Client
-
     settings = parse(Settings, values)
     with Client(url or f"http://127.0.0.1:{settings.port}", read_admin_key(settings), retries=0) as client:
         if job_id:

@@ -34,7 +34,7 @@ class Bar(Watcher):
 
 
 @contextmanager
-def progress_bar(name: str, hidden: bool) -> Iterator[Bar]:
+def progress_bar(name: str, hidden: bool, shows_bar: bool = True) -> Iterator[Bar]:
     columns = (
         TextColumn("{task.description}"),
         BarColumn(),
@@ -43,7 +43,8 @@ def progress_bar(name: str, hidden: bool) -> Iterator[Bar]:
         TimeRemainingColumn(elapsed_when_finished=True),
         TextColumn("{task.fields[losses]}"),
     )
-    display = Progress(*columns, console=Console(stderr=True, quiet=hidden), refresh_per_second=4)
+    console = Console(stderr=True, quiet=hidden, soft_wrap=True)
+    display = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False, disable=not shows_bar)
     try:
         yield Bar(display, name)
     finally:

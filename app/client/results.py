@@ -14,11 +14,6 @@ from .vectors import as_matrix
 States = NDArray[np.float32]
 
 
-def decode_states(rows: Sequence[Any]) -> States:
-    """A reply's vectors, in any encoding, as one [rows, width] array."""
-    return as_matrix(rows)
-
-
 @dataclass(frozen=True, eq=False)
 class Result:
     """A `/predict` reply with arrays for lists of numbers: `n` rows per input, grouped by input."""
@@ -43,14 +38,14 @@ class Result:
     score: list[Score] | None
     best: list[int] | None
     warning: str | None
-    positions: list[list[int]] | None = None
-    unfamiliar: list[int] | None = None
-    answer: list[str | None] | None = None
-    confidence: list[float | None] | None = None
-    samples: list[int] | None = None
-    tokens_spent: list[int] | None = None
-    token_scores: list[list[float]] | None = None
-    scores_by_verifier: dict[str, list[Score]] | None = None
+    positions: list[list[int]] | None
+    unfamiliar: list[int] | None
+    answer: list[str | None] | None
+    confidence: list[float | None] | None
+    samples: list[int] | None
+    tokens_spent: list[int] | None
+    token_scores: list[list[float]] | None
+    scores_by_verifier: dict[str, list[Score]] | None
 
 
 def read_result(reply: Body) -> Result:
@@ -63,6 +58,6 @@ def read_result(reply: Body) -> Result:
         "n_tokens": np.array(reply["n_tokens"], dtype=np.int64),
         "hit_cap": np.array(reply["hit_cap"], dtype=bool),
         "hidden_by_layer": {int(key): states(rows) for key, rows in (values["hidden_by_layer"] or {}).items()},
-        "prompt_hidden": values["prompt_hidden"] and decode_states(reply["prompt_hidden"]),
+        "prompt_hidden": values["prompt_hidden"] and as_matrix(reply["prompt_hidden"]),
     }
     return Result(**values)

@@ -1,41 +1,38 @@
-"""`lasttoken eval`: runs lm-eval, and saves a state store, the samples and a report."""
+"""Runs lm-eval, and saves a state store, the samples and a report."""
 
 import json
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.utils import handle_non_serializable
 
-from ..core.errors import Conflict, InvalidInput, LasttokenError, one_line
-from ..core.files import MANIFEST, atomic_write, write_manifest
-from ..core.settings import Settings
-from ..store.states import Manifest
+from ..client.connection import Body
+from ..client.predictor import Predictor
+from ..core.errors import InvalidInput, LasttokenError, one_line
+from ..core.files import atomic_write, write_manifest
 from ..store.writer import StoreWriter
-from .backend import open_backend
 from .labels import filter_names, grade, label_metric
-from .lm_eval_model import RecordingLM
+from .lm_eval_model import OnProgress, RecordingLM
+from .options import FORMAT, REPORT, SAMPLES, VERSION, EvalOptions
 from .recording import Spool
 from .report import three_ways
-from .settings import EvalSettings
 from .tasks import Tasks
 
-REPORT, SAMPLES = "report.json", "samples.jsonl"
-FORMAT, VERSION = "lasttoken evaluation", 1
 _ROWS_PER_WRITE = 1024
 
 
-def evaluate(settings: EvalSettings, model: Settings, url: str | None = None) -> dict[str, Any]:
-    """Uses the server at `url`, or else loads `model`. An earlier output stays whole until the scores are in."""
-    _check_output(settings.output, settings.overwrite)
-    tasks = Tasks(settings)
+def evaluate_tasks(
+    settings: EvalOptions, tasks: Tasks, model: Predictor, predict: Callable[[Body], Body], progress: OnProgress
+) -> dict[str, Any]:
+    """`predict` stands in for the model's own. An earlier output stays whole until the scores are in."""
     with _scratch_file(settings.output) as scratch:
         spool = Spool(scratch)
-        with open_backend(model, url) as backend:
-            lm = RecordingLM(backend, settings, spool)
-            results = _run_lm_eval(settings, tasks, lm)
+        lm = RecordingLM(model, predict, settings, spool, progress)
+        results = _run_lm_eval(settings, tasks, lm)
         labelled_by = _write_store(settings, tasks, results["samples"], lm, spool)
 
     logged = results["samples"]
@@ -47,8 +44,8 @@ def evaluate(settings: EvalSettings, model: Settings, url: str | None = None) ->
         "metrics": three_ways(results, tasks.loaded, cut_off),
         "labelled_by": labelled_by,
         "truncated_prompts": lm.truncated_prompts,
-        "model": {name: backend.info[name] for name in ("model", "fingerprint", "dtype")},
-        "settings": settings.model_dump(mode="json"),
+        "model": {name: lm.info[name] for name in ("model", "fingerprint", "dtype")},
+        "settings": settings.stored(),
         "lm_eval": {key: value for key, value in results.items() if key != "samples"},
     }
     report = json.loads(_to_json(report), parse_constant=lambda _: None)  # NaN and infinity are not JSON
@@ -56,7 +53,7 @@ def evaluate(settings: EvalSettings, model: Settings, url: str | None = None) ->
     return report
 
 
-def _run_lm_eval(settings: EvalSettings, tasks: Tasks, lm: RecordingLM) -> dict[str, Any]:
+def _run_lm_eval(settings: EvalOptions, tasks: Tasks, lm: RecordingLM) -> dict[str, Any]:
     try:
         return simple_evaluate(
             model=lm,
@@ -83,12 +80,12 @@ def _run_lm_eval(settings: EvalSettings, tasks: Tasks, lm: RecordingLM) -> dict[
 
 
 def _write_store(
-    settings: EvalSettings, tasks: Tasks, logged: dict[str, Any], lm: RecordingLM, spool: Spool
+    settings: EvalOptions, tasks: Tasks, logged: dict[str, Any], lm: RecordingLM, spool: Spool
 ) -> dict[str, str | None]:
     """Also gives each logged record its `rows` in the store and their `hit_cap`. Returns what labelled each task."""
     wanted_metric, _, wanted_filter = (settings.label or "").partition(",")
     labelled_by = {}
-    with StoreWriter(settings.output, settings.model_dump(mode="json")) as store:
+    with StoreWriter(settings.output, settings.stored()) as store:
         for name, task in tasks.loaded["tasks"].items():
             filter_name = wanted_filter if wanted_filter in filter_names(task) else filter_names(task)[0]
             graded = grade(task, logged[name], filter_name, lm.answers_to)
@@ -104,13 +101,6 @@ def _write_store(
                 store.append([each.sample(metric) for each in part], spool.states([each.answer.slot for each in part]))
         store.commit(complete=True)
     return labelled_by
-
-
-def _check_output(folder: Path, overwrite: bool) -> None:
-    if folder.is_dir() and any(folder.iterdir()) and not overwrite:
-        raise Conflict(f"{folder} is not empty: choose another output, or replace it with --overwrite")
-    if (folder / MANIFEST).exists():
-        Manifest.read(folder)  # the writer would refuse another format's folder too, but only after the run
 
 
 def _scratch_file(folder: Path) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -15,27 +15,37 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from ..api.schemas import PredictRequest, SamplingOptions, parse
+from ..client.connection import Body
 from ..client.parts import Parts
+from ..client.predictor import Predictor
 from ..core.errors import ContextExceeded, InvalidInput
-from .backend import Backend
+from .options import EvalOptions
 from .recording import Answer, Spool
-from .settings import EvalSettings
 
 Ids = list[int]
+OnProgress = Callable[[float, float, str], None]
 _ROWS_PER_PART = 256
 _SAMPLING = SamplingOptions.model_fields.keys() - {"stop"}  # a task names its own `until`
 _NEUTRAL = {"num_beams": 1}
 
 
 class RecordingLM(TemplateLM):
-    def __init__(self, backend: Backend, settings: EvalSettings, spool: Spool) -> None:
+    def __init__(
+        self,
+        model: Predictor,
+        predict: Callable[[Body], Body],
+        settings: EvalOptions,
+        spool: Spool,
+        progress: OnProgress,
+    ) -> None:
         super().__init__()
-        self._backend = backend
+        self.info, self._tokenizer_info = model.info(), model.tokenizer_info()
+        self._predict, self._progress = predict, progress
         self._settings = settings
         self._spool = spool
-        self._tokenize = lru_cache(256)(backend.tokenize)  # the choices of a question share their context
+        self._tokenize = lru_cache(256)(model.tokenize)  # the choices of a question share their context
         self._answers: dict[int, list[Answer]] = defaultdict(list)
-        self.max_length: int = backend.info["context_length"]
+        self.max_length: int = self.info["context_length"]
         self.truncated_prompts = 0
 
     def answers_to(self, request: Instance) -> list[Answer]:
@@ -84,7 +94,7 @@ class RecordingLM(TemplateLM):
 
     @cached_property
     def eot_token_id(self) -> int:
-        return self.tok_encode(self._backend.tokenizer_info["eos_token"], False)[0]
+        return self.tok_encode(self._tokenizer_info["eos_token"], False)[0]
 
     @cached_property
     def prefix_token_id(self) -> int:
@@ -92,12 +102,12 @@ class RecordingLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self._backend.info["fingerprint"]
+        return self.info["fingerprint"]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        variables = {name: value for name, value in self._backend.tokenizer_info.items() if value}
+        variables = {name: value for name, value in self._tokenizer_info.items() if value}
         if "chat_template" not in variables:
             raise InvalidInput("apply_chat_template: this model has no chat template")
         if self._settings.enable_thinking is not None:
@@ -115,7 +125,7 @@ class RecordingLM(TemplateLM):
 
     @property
     def _prefix_token(self) -> str:
-        return self._backend.tokenizer_info.get("bos_token") or self._backend.tokenizer_info["eos_token"]
+        return self._tokenizer_info.get("bos_token") or self._tokenizer_info["eos_token"]
 
     def _plan(self, requests: list[Instance]) -> tuple[list[Ids], dict[str, Any]]:
         """The prompts and parameters of requests that share their generation options."""
@@ -166,10 +176,12 @@ class RecordingLM(TemplateLM):
         kept = {"logprobs": True, "return_prompt_state": True, "encoding": "base64"}
         states = {"layers": self._settings.layers, "position": self._settings.position}
         body = {"inputs": prompts, "parameters": parameters | kept | states, "priority": "bulk"}
-        answers = []
-        for reply in Parts(body, parse(PredictRequest, body), _ROWS_PER_PART, self._backend.predict).tracked():
+        answers: list[Answer] = []
+        self._progress(0, len(prompts), "requests")
+        for reply in Parts(body, parse(PredictRequest, body), _ROWS_PER_PART, self._predict):
             for row, slot in enumerate(self._spool.add(reply)):
                 logprobs = reply["logprobs"][row]
                 text, greedy = (reply["generated"][row], False) if "generated" in reply else ("", reply["greedy"][row])
                 answers.append(Answer(text, len(logprobs), bool(reply["hit_cap"][row]), sum(logprobs), greedy, slot))
+            self._progress(len(answers), len(prompts), "requests")
         return answers

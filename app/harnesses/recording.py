@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..client import decode_states
+from ..client.vectors import as_matrix
 from ..core.errors import Conflict
 from ..store.states import FLOAT, Origin
 from ..store.writer import States
@@ -41,7 +41,7 @@ class Spool:
             raise Conflict(f"The server changed during the evaluation: {difference}")
         by_layer = reply.get("hidden_by_layer", {})
         columns = [reply["hidden"], reply["prompt_hidden"], *by_layer.values()]
-        states = np.stack([decode_states(column) for column in columns], axis=1)
+        states = np.stack([as_matrix(column) for column in columns], axis=1)
         self._file.write(states.tobytes())
         self.origin, self._layers, self._shape = origin, list(by_layer), states.shape[1:]
         self._rows += len(states)

@@ -54,8 +54,7 @@ def as_table(report: Json) -> str:
     console = Console(width=240)
     with console.capture() as captured:
         console.print(table)
-    count = report["truncated_prompts"]
-    return captured.get() + (f"{count} prompts lost their start to fit the context.\n" if count else "")
+    return captured.get()
 
 
 def _scores(task_results: Json) -> Json:

@@ -8,13 +8,13 @@ from lm_eval.tasks.manager import Kind, TaskIndex, TaskManager
 
 from ..core.errors import InvalidInput, NotFound, one_line
 from .labels import filter_names
-from .settings import EvalSettings
+from .options import EvalOptions
 
 
 class Tasks(TaskManager):
     """Keeps what lm-eval loads through it. lm-eval does the loading, since it first seeds what tasks shuffle with."""
 
-    def __init__(self, settings: EvalSettings) -> None:
+    def __init__(self, settings: EvalOptions) -> None:
         self._settings = settings
         folder, metadata = settings.include_path, settings.metadata
         if folder and not folder.is_dir():

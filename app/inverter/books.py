@@ -18,7 +18,7 @@ from ..core.fingerprints import same_model
 VERSION = 1
 
 
-class Origin(Strict):
+class Embedder(Strict):
     """What made the states. A file from another program may say nothing."""
 
     model: str | None = None
@@ -36,7 +36,7 @@ class Book:
     name: str
     chunks_text: list[str]
     embeddings: Tensor  # float32 [chunks, width]: the last layer, after the final norm, at each chunk's last token
-    origin: Origin
+    origin: Embedder
 
 
 def write_books(path: Path, books: Sequence[Book]) -> None:
@@ -102,7 +102,7 @@ def _book(entry: Any, unnamed: str, path: Path) -> Book:
     states = states.detach().float()
     if len(bad := (~states.isfinite().all(dim=1)).nonzero()):
         raise InvalidInput(f"the embedding of chunk {int(bad[0]) + 1} is not finite")
-    return Book(str(entry.get("name", unnamed)), list(texts), states, parse(Origin, entry.get("origin", {})))
+    return Book(str(entry.get("name", unnamed)), list(texts), states, parse(Embedder, entry.get("origin", {})))
 
 
 def _require_alike(first: Book, book: Book) -> None:

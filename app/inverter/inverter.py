@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core.errors import InvalidInput, NotFound
 from ..core.files import atomic_write, check_version
-from .books import Origin
+from .books import Embedder
 from .network import NO_TOKEN, Network, Shape
 
 FORMAT, VERSION = "lasttoken inverter", 1
@@ -33,7 +33,7 @@ def measure(network: Network, states: Tensor) -> Tensor:
 class Inverter:
     network: Network
     tokenizer: Tokenizer
-    origin: Origin
+    origin: Embedder
     steps: int
     usual: list[list[float]]  # the lowest and the highest that `measure` gave on validation
 
@@ -85,7 +85,7 @@ class Inverter:
             network = Network(Shape(**about["shape"]))
             network.load_state_dict(load_file(path))
             tokenizer = Tokenizer.from_buffer(about["tokenizer"].encode())
-            return cls(network.eval(), tokenizer, Origin(**about["origin"]), about["steps"], about["usual"])
+            return cls(network.eval(), tokenizer, Embedder(**about["origin"]), about["steps"], about["usual"])
         except InvalidInput:
             raise
         except (OSError, SafetensorError, KeyError, TypeError, RuntimeError, ValueError) as error:

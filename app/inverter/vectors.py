@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from ..core.errors import InvalidInput
 from ..core.fingerprints import same_model
-from .books import Origin
+from .books import Embedder
 
 _FORMS = "a /predict reply, a JSON list of numbers, a list of such lists, or a .npy array"
 
 
-def read_vectors(content: bytes, origin: Origin) -> NDArray[np.float32]:
+def read_vectors(content: bytes, origin: Embedder) -> NDArray[np.float32]:
     """[rows, width]. A reply says where its states come from, and is refused unless that is `origin`."""
     try:
         is_npy = content.startswith(np.lib.format.MAGIC_PREFIX)
@@ -33,7 +33,7 @@ def read_vectors(content: bytes, origin: Origin) -> NDArray[np.float32]:
         return vectors.astype(np.float32)
 
 
-def _states_of(reply: dict[str, Any], origin: Origin) -> list[Any]:
+def _states_of(reply: dict[str, Any], origin: Embedder) -> list[Any]:
     if "hidden" not in reply:
         raise InvalidInput(f"The reply has no hidden states: {json.dumps(reply):.200}")
     if origin.fingerprint and not same_model(reply.get("fingerprint", origin.fingerprint), origin.fingerprint):

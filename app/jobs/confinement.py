@@ -14,10 +14,13 @@ KEY_FILE = "admin.key"
 MAX_PATH_BYTES = 2048
 MAX_NAME_BYTES = 200
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_TASK_NAME = re.compile(r"\w[\w .()+-]*")
 
 
 class ConfinedPaths(Paths):
     """Relative to the data directory, and judged with links resolved."""
+
+    is_local = False
 
     def __init__(self, settings: Settings) -> None:
         self.data_dir = settings.data_dir.resolve()
@@ -72,6 +75,17 @@ class ConfinedPaths(Paths):
                 f"{name!r:.80} is no Hub id, as in owner/name. For a file, upload it and name it as input_file"
             )
         return name
+
+    def task(self, name: str) -> str:
+        """One of lm-eval's own, since a task file is code. lm-eval looks for one in the working directory too."""
+        if _TASK_NAME.fullmatch(name) and not name.endswith((".yaml", ".yml")) and not Path(name).is_file():
+            return name
+        self.allow_code()
+        return str(self.existing(Path(name)))
+
+    def allow_code(self) -> None:
+        if not self._settings.trust_remote_code:
+            raise InvalidInput("this can run code on the server: use the command, or serve with --trust-remote-code")
 
     def is_private(self, path: Path) -> bool:
         return any(path.is_relative_to(private) for private in self._private)

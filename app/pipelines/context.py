@@ -1,7 +1,6 @@
 """What a pipeline is handed, and what it hands back."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,27 +8,28 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
+from ..client.predictor import Predictor
 from ..core.files import relative_to
 from ..core.ray_connection import is_loopback, ray_cluster
 from ..core.settings import Settings
 from ..core.system import usable_cores
-
-if TYPE_CHECKING:
-    from ..client import Client
 
 _Shard = TypeVar("_Shard")
 _Done = TypeVar("_Done")
 
 
 @dataclass(frozen=True)
-class Result:
+class JobResult:
     outputs: list[Path]
     """The files and folders that were made."""
     report: dict[str, Any] = field(default_factory=dict)
     """Plain JSON values."""
+
+
+Result = JobResult
 
 
 class Watcher:
@@ -48,7 +48,7 @@ def process_rank() -> int:
 
 
 class Context:
-    """`predict` goes to the server at `url`, or else to a model that `settings` loads here on first use."""
+    """A run's model, its way to tell how it is going, and its threads or Ray tasks."""
 
     def __init__(
         self,
@@ -64,9 +64,9 @@ class Context:
         self.url = url
         self.warnings: list[str] = []
         self._watcher = watcher or Watcher()
-        self._model: Any = None
-        self._loading = threading.Lock()
+        self.predictor = Predictor(self.settings, url)
         self._on_close = ExitStack()
+        self._on_close.callback(self.predictor.close)
         self._is_spread = self._stay_here = False
 
     @property
@@ -74,29 +74,12 @@ class Context:
         return self.settings.data_dir
 
     def predict(self, body: dict[str, Any]) -> dict[str, Any]:
-        """A `/predict` body in, its reply out, at bulk priority. Safe to call from several threads."""
-        with self._loading:
-            if self._model is None:
-                self._model = self._open_model()
-                self._on_close.callback(self._model.close)
-        body = {**body, "priority": "bulk"}
-        return self._model.predict(body) if self.url else self._model(body)
+        return self.predictor.predict(body)
 
-    def client(self) -> "Client":
-        """For the server at `url`."""
+    def client(self) -> Any:
         from ..client import Client
 
-        key = self.settings.api_key
-        # A large model takes vLLM many minutes to load again, and the later retries are a minute apart.
-        retries = 10 + int(self.settings.vllm_wait_seconds / 60 if self.settings.vllm_url else 0)
-        return Client(str(self.url), api_key=key.get_secret_value() if key else None, retries=retries, progress=False)
-
-    def _open_model(self) -> Any:
-        if self.url:
-            return self.client()
-        from ..deploy.endpoint import EndpointHandler
-
-        return EndpointHandler(**self.settings.model_dump(exclude_unset=True))
+        return Client(str(self.url), self.settings.api_key and self.settings.api_key.get_secret_value())
 
     def progress(self, done: float, total: float | None = None, unit: str = "rows") -> None:
         """`done` counts from the job's start, across resumes. Call it once before the work, then freely."""

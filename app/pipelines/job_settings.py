@@ -11,7 +11,7 @@ from ..core.files import explaining_disk_errors
 from .context import Context
 
 
-def _placed_by(rule: str) -> AfterValidator:
+def placed_by(rule: str) -> AfterValidator:
     """Hands the value to that method of the `paths.Paths` that `Kind.parse` validates with."""
 
     def place(value: object, info: ValidationInfo) -> object:
@@ -21,14 +21,14 @@ def _placed_by(rule: str) -> AfterValidator:
     return AfterValidator(place)
 
 
-InputPath = Annotated[Path, _placed_by("existing")]
+InputPath = Annotated[Path, placed_by("existing")]
 """A file or folder that must exist."""
-InputPattern = Annotated[Path, _placed_by("matching")]
-"""A file, a folder or a glob, which `storage.files.find_files` expands."""
-OutputPath = Annotated[Path, _placed_by("writable")]
-ModelName = Annotated[str, Field(min_length=1), _placed_by("model")]
+InputPattern = Annotated[Path, placed_by("matching")]
+"""A file, a folder or a glob, which `core.files.find_files` expands."""
+OutputPath = Annotated[Path, placed_by("writable")]
+ModelName = Annotated[str, Field(min_length=1), placed_by("model")]
 """A Hub id or a folder."""
-DatasetName = Annotated[str, Field(min_length=1, max_length=1024), _placed_by("dataset")]
+DatasetName = Annotated[str, Field(min_length=1, max_length=1024), placed_by("dataset")]
 """A Hub id; for a local user, also a folder."""
 
 

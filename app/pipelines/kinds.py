@@ -14,27 +14,20 @@ from ..core.escapes import escape_hint
 from ..core.files import explaining_disk_errors, nearest_existing
 from ..core.settings import Settings
 from ..core.system import prepare_threads, require_posix
-from .collect.settings import CollectSettings
-from .context import Context, Result, Watcher, process_rank
-from .embed_books.settings import EmbedBooksSettings
-from .evaluate_verifier.settings import EvaluateVerifierSettings
+from .context import Context, JobResult, Watcher, process_rank
 from .job_settings import JobSettings
 from .paths import Paths
-from .relabel.settings import RelabelSettings
-from .tokenize.settings import TokenizeSettings
-from .train_inverter.settings import TrainInverterSettings
-from .train_verifier.settings import TrainVerifierSettings
 
 LOADING_SETTINGS = ("model", "revision", "adapter", "dtype", "quantize", "device", "runner", "threads", "kv_cache_mb")
 MODEL_SETTINGS = (*LOADING_SETTINGS, "api_key")
+_READ_FIRST = ("verdict", "findings", "warnings", "next_step")
 
 
 @dataclass(frozen=True)
 class Kind:
-    """The package named after it holds `settings.py`, and `run.py` with `run(settings, context) -> Result`."""
+    """The package named after it holds `settings.py` with `<Name>Settings`, and `run.py` with `run`."""
 
     name: str
-    settings: type[JobSettings]
     summary: str
     predicts: bool = False
     """It calls `context.predict`, so a local run takes `url`, or the settings of a model to load."""
@@ -42,6 +35,11 @@ class Kind:
     """Under `accelerate launch` every process runs it; otherwise only the first does."""
     spreads: bool = False
     """With a `ray_address`, its shards are Ray tasks."""
+
+    @property
+    def settings(self) -> type[JobSettings]:
+        """Imported on first use, so that a command pays for its own kind alone."""
+        return getattr(self._module("settings"), f"{self.name.title().replace('-', '')}Settings")
 
     @property
     def operator_settings(self) -> tuple[str, ...]:
@@ -64,23 +62,24 @@ class Kind:
                     raise Conflict(f"{path} exists already: set overwrite to replace it, or resume its job")
             settings.check(context)
 
-    def run(self, settings: JobSettings, context: Context) -> Result:
+    def run(self, settings: JobSettings, context: Context) -> JobResult:
         prepare_threads(context.settings.threads)
         if self.spreads:
             context.spread(predicts=self.predicts)
         context.warn(*_unread_escapes(settings))
         with explaining_disk_errors():
-            result = import_module(f".{self.name.replace('-', '_')}.run", __package__).run(settings, context)
-        return replace(result, report=result.report | {"warnings": context.warnings}) if context.warnings else result
+            result = self._module("run").run(settings, context)
+        report = result.report | ({"warnings": context.warnings} if context.warnings else {})
+        return replace(result, report={name: report[name] for name in _READ_FIRST if name in report} | report)
 
     def __call__(
         self, *, url: str | None = None, resume: bool = False, watcher: Watcher | None = None, **values: Any
-    ) -> Result:
+    ) -> JobResult:
         """Runs the job in this process, with its settings as keywords."""
         require_posix(self.name)
         is_first = process_rank() == 0
         if not (is_first or self.distributed):
-            return Result([])
+            return JobResult([])
         operator = {name: values.pop(name) for name in self.operator_settings if name in values}
         if url and (unused := [name for name in LOADING_SETTINGS if name in operator]):
             raise InvalidInput(f"With url the server's own model is used, so {unused[0]} cannot be set")
@@ -91,6 +90,9 @@ class Kind:
             if is_first:
                 self.check(settings, context)
             return self.run(settings, context)
+
+    def _module(self, name: str) -> Any:
+        return import_module(f".{self.name.replace('-', '_')}.{name}", __package__)
 
 
 def _unread_escapes(settings: JobSettings) -> Iterator[str]:
@@ -104,18 +106,14 @@ def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
-tokenize = Kind("tokenize", TokenizeSettings, "Cut a text corpus into overlapping training windows.", spreads=True)
-collect = Kind("collect", CollectSettings, "Store a dataset's answers, labels and states.", predicts=True, spreads=True)
-relabel = Kind("relabel", RelabelSettings, "Give a store other labels, from a file or a grading, with no model.")
-train_verifier = Kind(
-    "train-verifier", TrainVerifierSettings, "Train a verifier on stored states, and report on it.", distributed=True
-)
-evaluate_verifier = Kind(
-    "evaluate-verifier", EvaluateVerifierSettings, "Compare verifiers on any store of their model."
-)
-embed_books = Kind("embed-books", EmbedBooksSettings, "Turn texts into an inverter's dataset.", predicts=True)
-train_inverter = Kind(
-    "train-inverter", TrainInverterSettings, "Train a model that turns a state back into text.", distributed=True
-)
+collect = Kind("collect", "Store a dataset's answers, labels and states.", predicts=True, spreads=True)
+relabel = Kind("relabel", "Give a store other labels, from a file or a grading.")
+train_verifier = Kind("train-verifier", "Train a verifier on stored states, and report on it.", distributed=True)
+evaluate_verifier = Kind("evaluate-verifier", "Compare verifiers on any store of their model.")
+answer_questions = Kind("answer", "Answer each question of a file, or abstain.", predicts=True)
+run_eval = Kind("eval", "Run lm-eval tasks, and keep each sample's state, answer, score and cap flag.", predicts=True)
+tokenize = Kind("tokenize", "Cut a text corpus into overlapping training windows.", spreads=True)
+embed_books = Kind("embed-books", "Turn texts into an inverter's dataset.", predicts=True)
+train_inverter = Kind("train-inverter", "Train a model that turns a state back into text.", distributed=True)
 
 KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}

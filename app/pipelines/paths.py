@@ -10,6 +10,8 @@ from ..core.files import find_files
 class Paths:
     """A local user's paths: relative to the working directory, and free to go anywhere."""
 
+    is_local = True
+
     def place(self, path: Path) -> Path:
         return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises on "~notes.txt")
 
@@ -32,3 +34,9 @@ class Paths:
 
     def dataset(self, name: str) -> str:
         return name
+
+    def task(self, name: str) -> str:
+        return name
+
+    def allow_code(self) -> None:
+        """For a setting by which a job could run code, or read files that no path of its names."""

@@ -49,7 +49,6 @@ class Admin:
         router.get("/jobs")(self.list_jobs)
         router.get("/jobs/{id}")(self.get_job)
         router.delete("/jobs/{id}", status_code=204)(self.delete_job)
-        router.delete("/library/jobs/{id}", status_code=204, include_in_schema=False)(self.delete_job)
         router.post("/jobs/{id}/cancel")(self.cancel_job)
         router.post("/jobs/{id}/resume", status_code=202)(self.resume_job)
         router.get("/jobs/{id}/logs", response_class=PlainTextResponse)(self.get_logs)

@@ -8,11 +8,14 @@ import typer
 from pydantic import BaseModel
 from typer.testing import CliRunner
 
+from lasttoken import StateStore
 from lasttoken.cli import app
 from lasttoken.cli.options import options_from
 from lasttoken.core.errors import Conflict, InvalidInput
 from lasttoken.pipelines.kinds import KINDS
 from tests.support.corpora import DELIMITER, small_tokenizer
+from tests.support.random_verifier import write_verifier
+from tests.support.stores import ORIGIN, planted, write_store
 
 
 class Example(BaseModel):
@@ -47,12 +50,29 @@ def test_a_command_gets_just_the_options_given(flags, expected):
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_each_setting_is_a_flag(kind):
     shown = CliRunner().invoke(app, [kind.name, "--help"]).stdout
-    assert [name for name in kind.settings.model_fields if f"--{name.replace('_', '-')}" not in shown] == []
+    assert [name for name in kind.settings.model_fields if f"--{name.replace('_', '-')}" not in shown] == (
+        ["input_file"] if kind.name == "answer" else []  # its argument
+    )
 
 
-def test_the_commands_load_without_torch():
-    check = "import sys, lasttoken.cli; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+def imported_by(*arguments):
+    script = "import sys, atexit, lasttoken.cli; atexit.register(lambda: print(*sys.modules)); lasttoken.cli.main()"
+    return subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)], text=True).split()
+
+
+def test_a_command_imports_only_what_it_needs(tmp_path):
+    assert not {"torch", "transformers", "numba", "sklearn"}.intersection(imported_by("--help"))
+    assert not {"lasttoken.pipelines.kinds", "lasttoken.cli.answer", "httpx"}.intersection(
+        imported_by("serve", "--help")
+    )
+    store = write_store(tmp_path / "store", *planted(groups=40)[:2])
+    (tmp_path / "labels.csv").write_text(f"id,label\n{StateStore(store).samples[0].id},1\n")
+    labels = ["--labels-file", tmp_path / "labels.csv"]
+    assert "torch" not in imported_by("relabel", "--store", store, "--output", tmp_path / "new", *labels)
+    write_verifier(tmp_path / "verifiers/judge", ORIGIN | {"hidden": [[1] * 12]})
+    assert "torch" not in imported_by(
+        "evaluate-verifier", "--store", store, "--verifiers", "judge", "--data-dir", tmp_path
+    )
 
 
 def test_tokenize_runs_with_no_server_and_in_the_first_process_only(tmp_path, monkeypatch):

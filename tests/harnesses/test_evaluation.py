@@ -153,8 +153,8 @@ def test_with_no_server_a_long_prompt_is_cut_only_on_request(lasttoken_eval, sho
         ("capitals", ["--label", "f1"], "no task has 'f1'.*exact_match,word"),
         ("capitals", ["--layers", "99"], "99"),
         ("capitals", ["--num-fewshot", "50"], "prompts of capitals.*num_fewshot"),
-        ("capitals", ["--model", "other"], "--model has no effect with --url"),
-        ("capitals", ["--include-path", "absent"], "absent is not a folder"),
+        ("capitals", ["--model", "other"], "model cannot be set"),
+        ("capitals", ["--include-path", "absent"], "absent does not exist"),
     ],
 )
 def test_bad_options_are_named(lasttoken_eval, smol_server, monkeypatch, tasks, flags, message):
@@ -178,7 +178,7 @@ def test_a_broken_task_file_is_named(lasttoken_eval, smol_server, tmp_path, cont
 
 def test_an_output_is_replaced_only_on_request_and_only_by_a_finished_run(lasttoken_eval, smol_server, tmp_path):
     lasttoken_eval("cloze", "--url", smol_server)
-    with pytest.raises(errors.Conflict, match="--overwrite"):
+    with pytest.raises(errors.Conflict, match="overwrite"):
         lasttoken_eval("cloze", "--url", smol_server)
     with pytest.raises(errors.InvalidInput):
         lasttoken_eval("cloze", "--url", smol_server, "--overwrite", "--layers", "99")

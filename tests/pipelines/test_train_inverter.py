@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from lasttoken.cli import invert as invert_command
 from lasttoken.core.errors import Conflict, InvalidInput
-from lasttoken.inverter.books import Book, Origin, write_books
+from lasttoken.inverter.books import Book, Embedder, write_books
 from lasttoken.inverter.inverter import WEIGHTS, Inverter
 from lasttoken.pipelines.context import Watcher
 from lasttoken.pipelines.kinds import train_inverter
@@ -30,7 +30,9 @@ def state(text):
 def write_dataset(path, books=4, informative=True):
     tokenizer = Tokenizer(models.WordLevel({word: 7 + index for index, word in enumerate(WORDS)}, "ant"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    origin = Origin(model="zoo", fingerprint="f00", dtype="float32", chunk_tokens=4, tokenizer_json=tokenizer.to_str())
+    origin = Embedder(
+        model="zoo", fingerprint="f00", dtype="float32", chunk_tokens=4, tokenizer_json=tokenizer.to_str()
+    )
     random, made = np.random.default_rng(0), []
     for number in range(books):
         texts = [" ".join(random.choice(WORDS, random.integers(3, 7))) for _ in range(400)]

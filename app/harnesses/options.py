@@ -1,17 +1,30 @@
-"""The options of `lasttoken eval`. Those that lm-eval has too keep its names."""
+"""The options of `eval`. Those that lm-eval has too keep its names."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field, field_validator
 
 from ..api.schemas import Position, Seed, Strict
+from ..core.errors import InvalidInput
+from ..store.states import Manifest
+
+REPORT, SAMPLES = "report.json", "samples.jsonl"
+FORMAT, VERSION = "lasttoken evaluation", 1
 
 
-class EvalSettings(Strict):
+def holds_evaluation(folder: Path) -> bool:
+    """Whether `REPORT` and `SAMPLES` in this store's folder are ours."""
+    with suppress(InvalidInput, OSError):
+        return "tasks" in Manifest.read(folder).settings
+    return False
+
+
+class EvalOptions(Strict):
     tasks: list[str] = Field(min_length=1, description="Task, group or tag names, or YAML files. Commas separate.")
     output: Path = Field(description="The folder for the state store and the report.")
-    overwrite: bool = Field(False, description="Replace an existing output.")
     include_path: Path | None = Field(None, description="A folder of more task files.")
     num_fewshot: int | None = Field(None, ge=0, description="Examples in each prompt. Default: the task's own.")
     limit: int | None = Field(None, ge=1, description="Take only each task's first so many documents.")
@@ -30,10 +43,18 @@ class EvalSettings(Strict):
         None, description="METRIC or METRIC,FILTER to label rows by. Default: each task's first that is 0 or 1."
     )
 
-    @field_validator("tasks")
+    @field_validator("tasks", mode="before")
     @classmethod
-    def _split_at_commas(cls, given: list[str]) -> list[str]:
-        names = [name.strip() for text in given for name in ([text] if Path(text).is_file() else text.split(","))]
+    def _split_at_commas(cls, given: Any) -> Any:
+        texts = [given] if isinstance(given, str) else given
+        if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+            return given
+        names = [name.strip() for text in texts for name in ([text] if os.path.isfile(text) else text.split(","))]  # noqa: PTH113 (Path's raises on a long name)
         if not any(names):
             raise ValueError("name at least one task")
         return list(dict.fromkeys(filter(None, names)))
+
+    def stored(self) -> dict[str, Any]:
+        """As the store and the report keep them, without saying where on which machine its files lay."""
+        own = self.model_dump(mode="json", exclude={"output", "include_path", "overwrite"})
+        return own | {"tasks": [Path(name).name for name in self.tasks]}

@@ -1,0 +1,45 @@
+"""Settings of `answer`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+from ...api.schemas import Integer, Number, Seed
+from ...core.errors import InvalidInput
+from ...verifier.verifier import FOLDER, Verifiers, check_name
+from ..collect.source import TableSettings
+from ..context import Context
+from ..job_settings import InputPath, JobSettings, OutputPath
+
+
+class AnswerSettings(TableSettings, JobSettings):
+    model_config = ConfigDict(json_schema_extra={"leading": ["input_file", "verifier", "accuracy", "output"]})
+
+    input_file: InputPath = Field(description="A table with the column question, or a .txt file with one a line.")
+    output: OutputPath | None = Field(None, description="The JSONL file to write. A command prints them without it.")
+    verifier: Annotated[str, AfterValidator(check_name)] = Field(description="A trained verifier's name.")
+    accuracy: Number | None = Field(None, gt=0, le=1, description="Abstain, so that this share of answers is right.")
+    n: Integer | None = Field(None, ge=1, description="The most samples per question. Default: the calibrated one.")
+    seed: Seed = Field(0, description="With the question's number, it fixes each sample.")
+
+    @field_validator("output")
+    @classmethod
+    def _a_job_prints_nothing(cls, output: Path | None, info: ValidationInfo) -> Path | None:
+        if output is None and info.context and not info.context.is_local:
+            raise ValueError("name the file to write, such as answers.jsonl")
+        return output
+
+    def output_paths(self, data_dir: Path) -> list[Path]:
+        return [self.output] if self.output else []
+
+    def input_paths(self, data_dir: Path) -> list[Path]:
+        return [data_dir / FOLDER / self.verifier]
+
+    def check(self, context: Context) -> None:
+        if context.resume and not self.output:
+            raise InvalidInput("resume needs output: answers that were printed are not kept")
+        if self.output and (self.output.is_dir() or self.output.resolve() == self.input_file.resolve()):
+            raise InvalidInput(f"output must name a file of its own, and {self.output} is a folder or the input")
+        if not context.url:
+            Verifiers(context.data_dir / FOLDER).get(self.verifier)
