@@ -6,7 +6,8 @@ from typing import Literal
 
 import regex
 
-Grading = Literal["contains", "exact", "number"]
+Matching = Literal["contains", "exact", "number"]
+Grading = Matching
 
 _REASONING_START = regex.compile(r"<think(?:ing)?>|<reasoning>|\[THINK\]|<\|channel\|>analysis")
 _REASONING_END = regex.compile(r"</think(?:ing)?>|</reasoning>|\[/THINK\]|<\|channel\|>final<\|message\|>")
@@ -31,10 +32,10 @@ def after_reasoning(text: str) -> str:
     return _REASONING_START.split(answer)[0]
 
 
-def normal_form(text: str, grading: Grading) -> str:
+def normal_form(text: str, matching: Matching) -> str:
     """The text's last number, or its words without case and punctuation. Empty when it has none."""
     text = THOUSANDS.sub("", unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
-    if grading != "number":
+    if matching != "number":
         return " ".join(_WORD.findall(text.casefold()))
     numbers = _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", text).replace("\N{FRACTION SLASH}", "/"))
     if not numbers or len(numbers[-1]) > _LONGEST_NUMBER:

@@ -1,44 +1,113 @@
-"""Is an answer right?"""
+"""Whether an answer is right, and whether two answers are the same. Jobs and the server ask the same `Grader`."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Self
 
-import regex
-from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from ..api.schemas import Strict
 from ..core.errors import InvalidInput
-from ..data.choices import picked
-from ..store.states import Sample
-from .forms import THOUSANDS, Grading, after_reasoning, normal_form
+from ..core.settings import Settings
+from ..data.question import Question
+from ..model.reasoning import answer_of
+from ..store.sample import Sample
+from .function import ByFunction, GradingFunction, function_name
+from .labels import Attempt, Earlier, Label, Method, by_rule
+from .matching import ByMatching
 
-GradingFunction = Callable[..., Any]
-"""`function(answer, references)`, and `row=` if it takes that: true, false, or None for no label."""
+Grading = Literal["contains", "exact", "number"]
+DEFAULT_GRADING: Grading = "contains"
 
-_DECIMAL_COMMA = regex.compile(r"-?[\d. ]+,\d+")
-
-
-def reference_form(reference: str, grading: Grading) -> str:
-    if grading == "number" and _DECIMAL_COMMA.fullmatch(THOUSANDS.sub("", reference).strip()):
-        raise InvalidInput(f"the reference {reference!r} is not one number: write decimals with a point")
-    if not (form := normal_form(reference, grading)):
-        raise InvalidInput(f"the reference {reference!r:.80} holds no {'number' if grading == 'number' else 'word'}")
-    return form
+_METHODS: dict[Grading, Callable[["Grader"], Method]] = {
+    "contains": lambda _: ByMatching("contains"),
+    "exact": lambda _: ByMatching("exact"),
+    "number": lambda _: ByMatching("number"),
+}
 
 
-def is_right(answer: str, references: Sequence[str], grading: Grading) -> bool:
-    """Both sides are in their normal form."""
-    if grading == "contains":
-        return any(f" {reference} " in f" {answer} " for reference in references)
-    return answer in references
+class Grader:
+    """It is cheap to make, and safe to share between threads. Models load when they are first needed."""
+
+    def __init__(
+        self,
+        grading: Grading | GradingFunction = DEFAULT_GRADING,
+        settings: Settings | None = None,
+        *,
+        judge: str | None = None,
+        entailment_model: str | None = None,
+        receipts: Path | None = None,
+    ) -> None:
+        self.grading, self.settings, self.judge, self.receipts = grading, settings, judge, receipts
+        self.entailment_model = entailment_model
+        self._method = ByFunction(grading) if callable(grading) else _METHODS[grading](self)
+
+    def label(self, batch: Sequence[Attempt | None]) -> list[Label | None]:
+        """None where there is nothing to grade: no finished answer, or no references."""
+        labels: list[Label | None] = [None] * len(batch)
+        open_ones: dict[int, Attempt] = {}
+        for at, attempt in enumerate(batch):
+            if attempt is None:
+                continue
+            if attempt.references is not None and not attempt.references:
+                labels[at] = by_rule(False, "the question has no answer")
+            elif self.can_label(attempt):
+                open_ones[at] = attempt
+        for at, label in zip(open_ones, self._method.label(list(open_ones.values())), strict=True):
+            labels[at] = label
+        return labels
+
+    def can_label(self, attempt: Attempt) -> bool:
+        return attempt.references is not None or not self._method.needs_references
+
+    def grade(self, samples: Sequence[Sample]) -> None:
+        """Gives each sample its vote, and a label if it can have one. One that a person set stays."""
+        attempts = [None if sample.corrected else attempt_of(sample) for sample in samples]
+        for sample, label in zip(samples, self.label(attempts), strict=True):
+            sample.vote = self.key(_answer(sample), sample.asked)
+            if label:
+                sample.label, sample.label_source, sample.label_reason = label.value, label.source, label.reason
+
+    def key(self, answer: str, question: Question, earlier: Earlier = ()) -> str:
+        """Answers with one key are one vote. Only with `earlier` answers may it run a model."""
+        answer = answer_of(answer)
+        return self._method.key(answer, question, earlier) or answer
+
+    def understood(self, references: Sequence[str], question: Question) -> tuple[str, ...]:
+        """How references are read, with no model. Those that no answer could match are left out, unless all are."""
+        if question.choices:
+            return tuple(references)
+        forms, faults = [], []
+        for reference in references:
+            try:
+                forms.append(self._method.read(reference))
+            except InvalidInput as error:
+                faults.append(error)
+        if faults and not forms:
+            raise faults[0]
+        return tuple(forms)
+
+    def record(self) -> dict[str, Any]:
+        """For a store's settings: whose "right" its labels are, and how its answers vote."""
+        if callable(self.grading):
+            return {"grading": "contains", "grading_function": function_name(self.grading)}
+        return {"grading": self.grading, "grading_function": None}
+
+
+def _answer(sample: Sample) -> str:
+    return answer_of(sample.text, getattr(sample, "answer_start", None) or 0)
+
+
+def attempt_of(sample: Sample) -> Attempt | None:
+    if sample.hit_cap:
+        return None
+    return Attempt(_answer(sample), sample.references, sample.asked, sample.flat)
 
 
 class TakesGradingFunction(Strict):
-    """From Python, `grading` may be a function. It is no field, since no request or flag can carry one."""
+    """A job's options beside its field `grading`, which from Python may be a function. No request can carry one."""
 
+    judge: str | None = Field(None, description="For the grading judge: the name of an upstream.")
     _function: GradingFunction | None = PrivateAttr(None)
 
     @model_validator(mode="wrap")
@@ -56,47 +125,12 @@ class TakesGradingFunction(Strict):
 
     @property
     def grading_function_name(self) -> str | None:
-        return getattr(self._function, "__qualname__", type(self._function).__name__) if self._function else None
+        return function_name(self._function) if self._function else None
+
+    def grader(self, settings: Settings | None = None, receipts: Path | None = None) -> Grader:
+        grading = self._function or getattr(self, "grading", None) or DEFAULT_GRADING
+        return Grader(grading, settings, judge=self.judge, receipts=receipts)
 
 
-@dataclass(frozen=True)
-class Grader:
-    grading: Grading
-    function: GradingFunction | None = None
-
-    def vote(self, sample: Sample) -> str:
-        """Answers that pick one option in different words are the same answer."""
-        answer = after_reasoning(sample.text)
-        if sample.choices and (choice := picked(answer, sample.choices, self.grading)):
-            return normal_form(choice, "exact") or choice
-        return normal_form(answer, self.grading)
-
-    def can_judge(self, sample: Sample) -> bool:
-        return not sample.hit_cap and bool(self.function or sample.references)
-
-    def label(self, sample: Sample) -> Literal[0, 1] | None:
-        if not self.can_judge(sample):
-            return None
-        answer, references = after_reasoning(sample.text), sample.references or []
-        if self.function:
-            return self._called(self.function, answer, references, sample)
-        if sample.choices:
-            return 1 if picked(answer, sample.choices, self.grading) in references else 0
-        forms = [reference_form(reference, self.grading) for reference in references]
-        return 1 if is_right(normal_form(answer, self.grading), forms, self.grading) else 0
-
-    @cached_property
-    def _takes_row(self) -> bool:
-        return self.function is not None and "row" in inspect.signature(self.function).parameters
-
-    def _called(
-        self, function: GradingFunction, answer: str, references: list[str], sample: Sample
-    ) -> Literal[0, 1] | None:
-        try:
-            verdict = function(answer, list(references), **({"row": sample.flat()} if self._takes_row else {}))
-        except Exception as error:
-            error.add_note(f"The grading function was called as function(answer, references) for the id {sample.id}")
-            raise
-        if verdict is not None and verdict not in (0, 1):
-            raise InvalidInput(f"the grading function must return true, false or None, and gave {verdict!r:.80}")
-        return None if verdict is None else 1 if verdict else 0
+def reference_form(reference: str, grading: Grading) -> str:
+    return Grader(grading).understood([reference], Question(""))[0]

@@ -1,8 +1,12 @@
 import pytest
 
-from lasttoken.data.choices import picked
-from lasttoken.grading.forms import after_reasoning, normal_form
-from lasttoken.grading.grader import is_right, reference_form
+from lasttoken.core.errors import InvalidInput
+from lasttoken.data.question import Question
+from lasttoken.grading.choices import picked
+from lasttoken.grading.declining import declines
+from lasttoken.grading.grader import Grader
+from lasttoken.grading.labels import Attempt
+from lasttoken.model.reasoning import answer_of
 
 
 @pytest.mark.parametrize(
@@ -37,8 +41,8 @@ from lasttoken.grading.grader import is_right, reference_form
     ids=lambda value: str(value)[:20],
 )
 def test_grading(grading, answer, reference, right):
-    given = normal_form(after_reasoning(answer), grading)
-    assert is_right(given, [reference_form(reference, grading)], grading) is right
+    (label,) = Grader(grading).label([Attempt(answer_of(answer), [reference], Question("?"))])
+    assert (label.value, label.source) == (right, "rule")
 
 
 @pytest.mark.parametrize(
@@ -63,3 +67,28 @@ def test_grading(grading, answer, reference, right):
 def test_which_choice_an_answer_picks(answer, label):
     choices = {"A": "Lima", "B": "New York City", "C": "York"}
     assert picked(answer, choices, "contains") == choices.get(label)
+
+
+@pytest.mark.parametrize("grading", ["contains", "exact"])
+def test_a_choice_is_one_vote_however_it_is_worded(grading):
+    question = Question("Capital?", choices={"A": "Lyon", "B": "Paris"})
+    keys = [Grader(grading).key(answer, question) for answer in ("B", "B. Paris", "The answer is B", "A")]
+    assert keys == ["paris", "paris", "paris", "lyon"]
+
+
+def test_a_reference_with_no_word_leaves_the_others():
+    grader, question = Grader("contains"), Question("?")
+    assert grader.understood([".", "Lima"], question) == ("lima",)
+    assert [each.value for each in grader.label([Attempt(a, [".", "Lima"], question) for a in ("Lima", ".")])] == [1, 0]
+    with pytest.raises(InvalidInput, match="holds no word"):
+        grader.understood(["."], question)
+
+
+def test_no_references_give_no_label_and_an_empty_list_a_wrong_one():
+    unknown, unanswerable = Grader().label([Attempt("Lima", each, Question("?")) for each in (None, [])])
+    assert (unknown, unanswerable.value) == (None, 0)
+
+
+def test_declining():
+    assert all(map(declines, ["I don't know.", "I'm sorry, but I cannot answer that", "The passage does not say."]))
+    assert not any(map(declines, ["Unknown Pleasures", "I'm not sure, but I think it is Lima.", "No", "Lima"]))

@@ -131,3 +131,20 @@ def test_a_frame_and_a_parquet_file_lead_back_to_relabel(store, tmp_path):
     frame.assign(label=1 - frame["label"]).to_csv(tmp_path / "judged.csv")
     relabel(store=store, output=tmp_path / "new", labels_file=tmp_path / "judged.csv")
     assert labels(tmp_path / "new") == [0, 0, 1, None, 0]
+
+
+def test_a_label_reaches_only_the_greedy_answer_to_its_own_question(tmp_path):
+    def rows(ending):
+        return [sample("passage", "Lima", 1, id=f"{name}{ending}", question=f"{name}?") for name in "ab"]
+
+    write_store(tmp_path / "store", rows("/0"), {4: STATES[:2]})
+    write_store(tmp_path / "store/greedy", rows(""), {4: STATES[:2]})
+    file = table(tmp_path, "id,label\na/0,0\n")
+    report = relabel(store=tmp_path / "store", output=tmp_path / "new", labels_file=file).report
+    assert (labels(tmp_path / "new"), report["changed"], report["changed_greedy"]) == ([0, 1, 0, 1], 1, 1)
+    assert StateStore(tmp_path / "new").samples[0].label_source == "dataset"
+
+
+def test_labels_of_another_store_with_the_same_ids_are_refused(store, tmp_path):
+    with pytest.raises(InvalidInput, match="line 2: its text is not that of the id 'q/0'"):
+        relabel(store=store, output=tmp_path / "new", labels_file=table(tmp_path, "id,text,label\nq/0,Oslo,0\n"))

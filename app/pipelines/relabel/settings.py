@@ -5,8 +5,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from ...core.errors import Conflict, InvalidInput
 from ...data.cells import LabelKind
-from ...grading.forms import Grading
-from ...grading.grader import TakesGradingFunction
+from ...grading.grader import Grading, TakesGradingFunction
 from ...store.states import GREEDY, StateStore, common_layers, is_store
 from ..collect.source import TableSettings
 from ..context import Context

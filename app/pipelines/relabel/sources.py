@@ -6,26 +6,36 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import regex
+
 from ...core.errors import InvalidInput
 from ...data.cells import Column, LabelKind, Layout, as_label, as_name, as_references, as_target
 from ...data.choices import AnswerKeys
 from ...data.tables import Notes, Record, read_table
-from ...grading.grader import Grader
-from ...store.states import Sample, StateStore
+from ...grading.grader import Grader, attempt_of
+from ...store.sample import Sample
+from ...store.states import StateStore
 from .settings import RelabelSettings
 
 _NO_LABEL = "none"
 
 
-class Judge(Protocol):
+class LabelSource(Protocol):
     settings: dict[str, Any]
     """What the new store's settings gain."""
 
-    def __call__(self, sample: Sample, is_greedy: bool) -> dict[str, Any]:
-        """The fields to change. A store's rows come first, and then those of its greedy answers."""
+    def relabel(self, batch: list[Sample], is_greedy: bool) -> None:
+        """In place. A store's rows come first, and then its greedy answers."""
 
     def finish(self) -> None:
         """Raises if the labels did not fit the store. Nothing has been replaced yet."""
+
+
+class _Verdict(NamedTuple):
+    where: str
+    fields: dict[str, Any]
+    question: Any  # where the file has these two, they show that it is about this store
+    text: Any
 
 
 class ByFile:
@@ -33,34 +43,55 @@ class ByFile:
         self._store, self._notes = store, notes
         self._kind: LabelKind = settings.label_kind or store.manifest.settings.get("label_kind", "binary")
         self.settings = {"label_kind": self._kind}
-        self._given: dict[str, tuple[str, dict[str, Any]]] = {}  # by id: its place in the file, and the fields
+        self._given: dict[str, _Verdict] = {}
         self._used = Counter[str]()
-        self._by_answer: dict[tuple[str, str], dict[str, Any]] = {}
+        self._by_answer: dict[tuple[str, str], _Verdict] = {}
         self._read(settings)
 
-    def __call__(self, sample: Sample, is_greedy: bool) -> dict[str, Any]:
-        name, answer = as_name("id", sample.id), (sample.group, sample.text.strip())
+    def relabel(self, batch: list[Sample], is_greedy: bool) -> None:
+        for sample in batch:
+            if not (verdict := self._verdict_on(sample, is_greedy)):
+                continue
+            label, target = verdict.fields["label"], verdict.fields["target"]
+            if label is None or (label, target) != (sample.label, sample.target):
+                sample.label_source = None if label is None else "dataset"
+                sample.label_reason = None if label is None else "labels_file"
+            sample.label, sample.target, sample.corrected = label, target, None
+
+    def _verdict_on(self, sample: Sample, is_greedy: bool) -> _Verdict | None:
+        name, answer = as_name("id", sample.id), (sample.question_key, sample.text.strip())
         if name not in self._given or (is_greedy and self._used[name]):
-            # The same answer to the same question is as right when it is the greedy one.
-            if is_greedy and not sample.hit_cap and not sample.corrected and answer not in self._by_answer:
+            if not is_greedy or sample.hit_cap or sample.corrected:
+                return None
+            if answer not in self._by_answer:
                 self._notes.add(f"The greedy answer {sample.id}", "not in labels_file, so its label is as it was")
-            return self._by_answer.get(answer, {}) if is_greedy and not (sample.hit_cap or sample.corrected) else {}
-        where, fields = self._given[name]
+            # The same answer to the same question is as right when it is the greedy one.
+            return self._by_answer.get(answer)
+        verdict = self._given[name]
         self._used[name] += 1
         if self._used[name] > 1:
-            raise InvalidInput(f"{where}: several rows of {self._store.path} have the id {name!r:.80}")
+            raise InvalidInput(f"{verdict.where}: several rows of {self._store.path} have the id {name!r:.80}")
+        for part, given, stored in [
+            ("question", verdict.question, sample.question),
+            ("text", verdict.text, sample.text),
+        ]:
+            if not _is_part_of(given, stored):
+                raise InvalidInput(
+                    f"{verdict.where}: its {part} is not that of the id {name!r:.80} in {self._store.path}. "
+                    f"If the file is about this store all the same, leave its {part} column out"
+                )
         if sample.hit_cap:
-            self._notes.add(where, "that answer was cut off, and so gets no label")
-            return {}
-        self._by_answer[answer] = fields
-        return fields | {"corrected": None}
+            self._notes.add(verdict.where, "that answer was cut off, and so gets no label")
+            return None
+        self._by_answer[answer] = verdict
+        return verdict
 
     def finish(self) -> None:
         if unknown := [name for name in self._given if not self._used[name]]:
             others = f", nor {len(unknown) - 1:,} more of the file's" if unknown[1:] else ""
             raise InvalidInput(
-                f"{self._given[unknown[0]][0]}: {self._store.path} has no row with the id {unknown[0]!r:.80}{others}. "
-                f"Its ids are like {next(iter(self._store)).id!r:.80}"
+                f"{self._given[unknown[0]].where}: {self._store.path} has no row with the id {unknown[0]!r:.80}"
+                f"{others}. Its ids are like {next(iter(self._store)).id!r:.80}"
             )
 
     def _read(self, settings: RelabelSettings) -> None:
@@ -85,39 +116,36 @@ class ByFile:
             }
         else:
             fields = {"label": None, "target": as_target(label, self._kind)}
-        first, earlier = self._given.setdefault(name, (where, fields))
-        if earlier != fields:
-            raise InvalidInput(f"the id {name!r:.80} has another label in {first}")
+        first = self._given.setdefault(name, _Verdict(where, fields, cells.get("question"), cells.get("text")))
+        if first.fields != fields:
+            raise InvalidInput(f"the id {name!r:.80} has another label in {first.where}")
 
 
 class ByGrading:
-    def __init__(self, settings: RelabelSettings, store: StateStore, notes: Notes) -> None:
-        assert settings.grading
-        self._store, self._notes, self._file = store, notes, settings.references_file
-        self._grader = Grader(settings.grading, settings.grading_function)
-        self.settings = {"grading": settings.grading, "grading_function": settings.grading_function_name}
-        self._samples_have_numbers = store.manifest.settings.get("n", 1) > 1
+    def __init__(self, settings: RelabelSettings, store: StateStore, notes: Notes, grader: Grader) -> None:
+        self._store, self._notes, self._file, self._grader = store, notes, settings.references_file, grader
+        self.settings = grader.record() | ({"references_from": None} if self._file else {})
         self._given: dict[str, _References] = {}
         self._keys = AnswerKeys(settings.choice_key)
         self._judged = 0
         if self._file:
             self._read(self._file, settings)
 
-    def __call__(self, sample: Sample, is_greedy: bool) -> dict[str, Any]:
-        fields = self._references_for(sample, is_greedy)
-        sample = sample.model_copy(update=fields)
-        fields["vote"] = self._grader.vote(sample)
-        place = f"The {'greedy answer' if is_greedy else 'row'} {sample.id}"
-        if not self._grader.can_judge(sample):
-            if not sample.hit_cap:
+    def relabel(self, batch: list[Sample], is_greedy: bool) -> None:
+        for sample in batch:
+            self._take_references(sample)
+            place = f"The {'greedy answer' if is_greedy else 'row'} {sample.id}"
+            if not (attempt := attempt_of(sample)):
+                continue
+            if not self._grader.can_label(attempt):
                 self._notes.add(place, "no references, so its label is as it was")
-            return fields
-        self._judged += 1
-        if sample.corrected:
-            self._notes.add(place, "its label was corrected, and stays")
-            return fields
-        with _at(f"{self._store.path}, id {sample.id!r:.80}"):
-            return fields | {"label": self._grader.label(sample)}
+                continue
+            self._judged += 1
+            if sample.corrected:
+                self._notes.add(place, "its label was corrected, and stays")
+            with _at(f"{self._store.path}, id {sample.id!r:.80}"):
+                self._grader.understood(sample.references or (), sample.asked)
+        self._grader.grade(batch)
 
     def finish(self) -> None:
         self._keys.check_counting(str(self._file), self._notes)
@@ -125,17 +153,14 @@ class ByGrading:
             cause = f"none of its ids is in {self._file}" if self._file else "give references_file, or labels_file"
             raise InvalidInput(f"{self._store.path} has no finished answer with references to grade against: {cause}")
 
-    def _references_for(self, sample: Sample, is_greedy: bool) -> dict[str, Any]:
-        # Several samples are ID/0, ID/1 and so on. Beside a lone one, the greedy answer is ID/greedy.
-        has_ending = self._samples_have_numbers != is_greedy and sample.generated is not False
-        names = [sample.id.rpartition("/")[0], sample.id] if has_ending else [sample.id]
-        if not (given := next((self._given[name] for name in names if name in self._given), None)):
-            return {}
-        if sample.question and given.question not in sample.question:
+    def _take_references(self, sample: Sample) -> None:
+        if not (given := self._given.get(sample.item or "") or self._given.get(sample.id)):
+            return
+        if not _is_part_of(given.question, sample.question):
             raise InvalidInput(f"{given.where}: its question is not that of the id {sample.id!r:.80} in the store")
         with _at(given.where):
-            choices = sample.choices
-            return {"references": self._keys.right(given.answers, choices) if choices else as_references(given.answers)}
+            answers, choices = given.answers, sample.choices
+            sample.references = self._keys.right(answers, choices) if choices else as_references(answers)
 
     def _read(self, path: Path, settings: RelabelSettings) -> None:
         """Ids are as `collect` gives them: a row's own, or else its number."""
@@ -156,6 +181,14 @@ class _References(NamedTuple):
     where: str
     question: str
     answers: Any
+
+
+def _is_part_of(given: Any, stored: str | None) -> bool:
+    """By letters alone, since a spreadsheet rewrites numbers, dates, spaces and quotes."""
+    if not isinstance(given, str) or stored is None:
+        return True
+    own, other = ("".join(regex.findall(r"\p{L}", as_name("text", each).casefold())) for each in (given, stored))
+    return own in other or given.startswith("#")  # an error value, of a text that was taken for a formula
 
 
 @contextmanager
