@@ -1,10 +1,12 @@
 """What an operator can set. Each field is also a `LASTTOKEN_*` variable and a flag of `lasttoken serve`."""
 
+import json
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, SecretStr
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDPOINT_MOUNT = Path("/repository")
@@ -65,9 +67,31 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on.")
     api_key: SecretStr | None = Field(None, description="Bearer key for the inference routes.")
     admin_key: SecretStr | None = Field(None, description="Bearer key for /admin. Default: one kept in data_dir.")
+    allow_no_key: bool = Field(
+        False, description="Listen beyond loopback with no API key, behind a gateway that checks callers."
+    )
+    allowed_hosts: Annotated[list[str], NoDecode] = Field(
+        [], description="Host names and web origins besides loopback that a server with no key answers to."
+    )
     drain_seconds: float = Field(30, ge=0, description="How long accepted requests may take after SIGTERM.")
     data_dir: Path = Field(Path("lasttoken-data"), description="Where jobs, stores and verifiers live.")
     allowed_dirs: list[Path] = Field([], description="More folders that admin requests may name.")
+
+    upstream: Annotated[list[str], NoDecode] = Field(
+        [], description="NAME=MODEL@URL: a model behind an OpenAI-compatible base URL. Repeatable."
+    )
+    upstream_timeout_seconds: float = Field(
+        120, gt=0, allow_inf_nan=False, description="For one call to an upstream, with its retries."
+    )
+    upstream_concurrency: int = Field(8, ge=1, description="Calls in flight to each upstream.")
+    entailment_model: str = Field(
+        "facebook/bart-large-mnli", description="Hub id or folder of the model that grades and pools by meaning."
+    )
+
+    record: bool = Field(False, description="Keep each decision in data_dir, with its question, for review.")
+    record_plain: bool = Field(False, description="Keep plain generate requests too. It implies record.")
+    record_mb: int = Field(1024, ge=1, description="Past this size in MiB, the oldest recordings go.")
+    record_days: float = Field(30, gt=0, allow_inf_nan=False, description="Older recordings go.")
 
     replicas: int | None = Field(None, ge=1, le=4096, description="Serve this many copies of the model on Ray.")
     ray_address: str | None = Field(None, description="HOST:PORT of a Ray cluster to join, or auto.")
@@ -87,7 +111,17 @@ class Settings(BaseSettings):
     max_stop_strings: int = Field(64, ge=1, description="Stop strings per request.")
     max_stop_length: int = Field(1024, ge=1, description="Characters per stop string.")
     max_reply_values: int = Field(2**25, ge=1, description="Rows times layers times width, per reply.")
+    max_open_reply_bytes: int = Field(
+        2**28, ge=1, description="What all requests hold together, from their start until their reply has been read."
+    )
     max_queue: int = Field(1024, ge=1, description="Requests accepted and not yet finished.")
+
+    @field_validator("upstream", "allowed_hosts", mode="before")
+    @classmethod
+    def _a_variable_is_json_or_one_entry(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return json.loads(value) if re.match(r'\s*\[\s*["\]]', value) else [value]
 
     @property
     def awaits_model(self) -> bool:

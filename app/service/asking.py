@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..api.schemas import Input, Message, PredictRequest, input_seeds
+from ..api.messages import Message
+from ..api.request import Input, PredictRequest, input_seeds
 from ..core.errors import InvalidInput
 from ..model.text import TextCodec
 from ..verifier.recipe import SAMPLING_TEMPERATURE

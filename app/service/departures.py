@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
+from ..api.messages import Message
+from ..api.request import Parameters, PredictRequest
 from ..api.sampling import Options
-from ..api.schemas import Message, Parameters, PredictRequest
 from ..model.text import TextCodec
 from ..verifier.recipe import Recipe
 from ..verifier.verifier import Verifier
@@ -36,7 +37,7 @@ def departures(request: PredictRequest, verifier: Verifier, codec: TextCodec) ->
     if verifier.trained_on and answering == (verifier.trained_on == "texts"):
         found.append(f"it was trained on {verifier.trained_on}, and these are {'answers' if answering else 'texts'}")
     turns = verifier.trained_on != "texts" and codec.has_template and recipe.chat is not False
-    takes_turns = answering and codec.has_template and parameters.chat
+    takes_turns = answering and codec.has_template and parameters.chat is not False
     for item in request.items:
         found += _of_input(item, recipe, codec, turns, takes_turns)
     if answering and turns:

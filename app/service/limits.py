@@ -1,6 +1,6 @@
 """Size limits. All but the last are checked before any text is tokenized."""
 
-from ..api.schemas import PredictRequest
+from ..api.request import PredictRequest
 from ..core.errors import TooLarge
 from ..core.settings import Settings
 from ..engine.protocol import Request

@@ -2,8 +2,8 @@
 
 from dataclasses import fields, replace
 
+from ..api.request import Parameters
 from ..api.sampling import Options
-from ..api.schemas import Parameters
 from ..core.errors import InvalidInput
 from ..engine.sampling import Sampling
 from ..model.grammar import Grammar

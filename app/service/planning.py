@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..api.schemas import AnyPosition, Parameters, Position, PredictRequest, input_seeds
+from ..api.options import AnyPosition, Position
+from ..api.request import Parameters, PredictRequest, input_seeds
 from ..core.errors import ContextExceeded, InvalidInput
 from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Span, Wanted
 from ..model.text import TextCodec

@@ -4,7 +4,8 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, NamedTuple
 
-from ..api.schemas import Message, Parameters, TextPart
+from ..api.messages import Message, TextPart
+from ..api.request import Parameters
 from ..core.errors import InvalidInput, one_line
 from ..model.text import TextCodec
 
@@ -28,8 +29,7 @@ class PromptEncoder:
         self._context = context
         self._answering = parameters.mode == "generate" or parameters.answers is not None
         # Whether a string is a user's turn, unless it has been through the template already.
-        demanded = "chat" in parameters.model_fields_set
-        self._takes_turns = self._answering and parameters.chat and (demanded or codec.has_template)
+        self._takes_turns = self._answering and (codec.has_template if parameters.chat is None else parameters.chat)
         self._variables = self._template_variables()
 
     def encode(self, item: Any, field: str) -> list[int]:
@@ -49,10 +49,7 @@ class PromptEncoder:
             return ids
         begin = codec.tokenizer.bos_token
         if begin and (ids[0] == codec.tokenizer.bos_token_id or text.startswith(begin)) and codec.needs_begin_token:
-            if parameters.keep_begin_token:
-                return [codec.tokenizer.bos_token_id, *ids[len(ids) - truncate + 1 :]]
-            if parameters.keep_begin_token is None:
-                self.warnings.add("truncate cut off the prompt's begin token; set keep_begin_token to keep it.")
+            return [codec.tokenizer.bos_token_id, *ids[len(ids) - truncate + 1 :]]
         return ids[-truncate:]
 
     def cut(self, item: Any, tokens: list[int], limit: int) -> list[int]:
@@ -72,7 +69,7 @@ class PromptEncoder:
         if not isinstance(answer, str):
             codec.check(answer, field)
             return [Spelling(answer)]
-        in_chat = codec.has_template and (self._parameters.chat or isinstance(item[0], Message))
+        in_chat = codec.has_template and (self._parameters.chat is not False or isinstance(item[0], Message))
         end = codec.turn_end if in_chat else codec.text_end
         behind = codec.decode_known(prompt[-1:])
         lost_space = trimmed and answer[:1].strip() and behind[-1:].strip()
@@ -112,7 +109,7 @@ class PromptEncoder:
         elif isinstance(item, str) and self._takes_turns:
             if not codec.has_template:
                 raise InvalidInput("this model has no chat template; leave chat unset or false", "parameters.chat")
-            if "chat" in parameters.model_fields_set or not codec.is_templated(item):
+            if parameters.chat or not codec.is_templated(item):
                 conversation = [Message.model_construct(role="user", content=[TextPart.model_construct(text=item)])]
         if parameters.tools and not conversation:
             raise InvalidInput(f"need the chat template, which {field} does not go through", "parameters.tools")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api.schemas import FinishReason, Score
+from ..api.reply import FinishReason, Score
 
 State = NDArray[np.float32]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..api.schemas import Position
+from ..api.options import Position
 from ..engine.protocol import ByLayer, NewToken, RowEnd, TokenLogprob
 from ..model.detokenizer import Detokenizer
 from ..model.text import TextCodec

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..api.schemas import Position, Score
+from ..api.options import Position
+from ..api.reply import Score
 from ..engine.protocol import ByLayer, Floats
 from ..verifier.heads import sigmoid
 from ..verifier.probes import Readout

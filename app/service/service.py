@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from .. import __version__
-from ..api.schemas import PredictRequest, parse
+from ..api.request import PredictRequest
 from ..core.errors import InvalidInput, Overloaded
 from ..core.fingerprints import same_model
 from ..core.settings import Settings
+from ..core.strict import parse
 from ..engine.protocol import EngineStats
 from ..verifier.verifier import Verifier, Verifiers
 from .answering import AnswerCall

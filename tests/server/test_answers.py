@@ -11,9 +11,10 @@ from typer.testing import CliRunner
 from lasttoken import Client
 from lasttoken.answer.guarantee import Cut, Guarantee
 from lasttoken.answer.policy import Line, Policy
-from lasttoken.api.schemas import PredictRequest, parse
+from lasttoken.api.request import PredictRequest
 from lasttoken.cli import app as commands
 from lasttoken.core.errors import Cancelled, InvalidInput
+from lasttoken.core.strict import parse
 from lasttoken.verifier.heads import Familiarity
 from lasttoken.verifier.recipe import Recipe
 from lasttoken.verifier.verifier import WEIGHTS

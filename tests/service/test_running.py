@@ -10,9 +10,10 @@ import pytest
 from lasttoken import Client, StateStore, Verifier, train_verifier
 from lasttoken.answer.policy import Candidate, Policy
 from lasttoken.answer.replay import Episode, replay
-from lasttoken.api.schemas import PredictRequest, parse
+from lasttoken.api.request import PredictRequest
 from lasttoken.client.stored import states_of
 from lasttoken.core.errors import InvalidInput
+from lasttoken.core.strict import parse
 from lasttoken.service.asking import Asking
 from lasttoken.store.writer import StoreWriter
 from lasttoken.verifier.fit.horizon import Trace, spent

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lasttoken.api.schemas import Parameters, PredictRequest
+from lasttoken.api.request import Parameters, PredictRequest
 from lasttoken.core.errors import ContextExceeded
 from lasttoken.service.results import Extras
 from tests.support.models import END, GPT2, SMOL, THINK, THINK_END, TURN_END, byte_tokenizer, save_tiny
