@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..api.schemas import parse
 from ..client import Client
 from ..core.settings import Settings
+from ..core.strict import parse
 from ..jobs.job import Job, JobList
 from ..jobs.key import read_admin_key
 from .options import options_from

@@ -3,8 +3,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
-from ..api.schemas import PredictRequest, parse
+from ..api.request import PredictRequest
 from ..core.errors import InvalidInput
+from ..core.strict import parse
 from .connection import Body, Connection, to_json
 from .parts import Parts, join
 from .results import Result, read_result

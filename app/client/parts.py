@@ -6,7 +6,7 @@ from multiprocessing.pool import ThreadPool
 from rich.console import Console
 from rich.progress import track
 
-from ..api.schemas import PredictRequest, input_seeds
+from ..api.request import PredictRequest, input_seeds
 from ..core.errors import Conflict, InvalidInput, TooLarge
 from .connection import Body
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api.schemas import AnyPosition, FinishReason, Score
+from ..api.options import AnyPosition
+from ..api.reply import FinishReason, Score
 from .connection import Body
 from .vectors import as_matrix
 

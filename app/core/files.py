@@ -8,55 +8,91 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from .errors import Conflict, InvalidInput, NotFound, TooLarge
 
 MANIFEST = "manifest.json"
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700  # they hold users' prompts and answers
+LOCK_WAIT_SECONDS = 0.25  # to look whether a lock is free is to hold it for a moment
 _WORKING_DIRECTORY, _EXCHANGE = -100, 2  # AT_FDCWD, and RENAME_EXCHANGE or RENAME_SWAP
 
 
-@contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yields a temporary name that becomes `path` once the block ends well.
+def make_folder(path: Path) -> None:
+    """It and those above it, each for its owner alone. `Path.mkdir` would leave the upper ones open."""
+    for folder in reversed([each for each in (path, *path.parents) if not each.is_dir()]):
+        folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
 
-    The name is the same each time, so a resumed run overwrites what a killed one left. One writer per path.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.tmp")
+
+def open_private(path: Path, mode: str, buffering: int = -1) -> Any:
+    """As `open`, but a new file is for its owner alone."""
+    return open(path, mode, buffering, opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE))
+
+
+def temporary_name(path: Path) -> Path:
+    """The same each time, so a resumed run overwrites what a killed one left. One writer per path."""
+    return path.with_name(f".{path.name}.tmp")
+
+
+@contextmanager
+def atomic_path(path: Path, *, private: bool = True) -> Iterator[Path]:
+    """Yields a temporary name that becomes `path` once the block ends well, and stays so after a power cut."""
+    make_folder(path.parent) if private else path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = temporary_name(path)
     temporary.unlink(missing_ok=True)
     try:
+        temporary.touch(PRIVATE_FILE if private else 0o666)
         yield temporary
-        with temporary.open("rb") as file:
-            os.fsync(file.fileno())
+        _sync(temporary)
         temporary.replace(path)
+        with suppress(OSError):  # not every system can sync a folder
+            _sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
+def atomic_write(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
+    with atomic_path(path, private=private) as temporary, temporary.open("wb") as file:
         yield file
 
 
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
-def locked_folder(path: Path, *, to_read: bool = False) -> Iterator[None]:
-    """Readers share it, and a writer has it alone."""
+def locked(path: Path, *, to_read: bool = False) -> Iterator[None]:
+    """Readers share a file or a folder, and a writer has it alone. filelock has no shared lock on a given path."""
     import fcntl  # not on Windows
 
-    folder = os.open(path, os.O_RDONLY)
+    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + LOCK_WAIT_SECONDS
     try:
-        try:
-            fcntl.flock(folder, (fcntl.LOCK_SH if to_read else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Conflict(f"Another run is reading or writing {path}") from None
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, (fcntl.LOCK_SH if to_read else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise Conflict(f"Another run is reading or writing {path}")
+            time.sleep(0.01)
         yield
     finally:
-        os.close(folder)
+        os.close(descriptor)
+
+
+locked_folder = locked
+
+
+def overlap(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def swap(first: Path, second: Path) -> None:

@@ -13,7 +13,7 @@ from lm_eval.utils import handle_non_serializable
 from ..client.connection import Body
 from ..client.predictor import Predictor
 from ..core.errors import InvalidInput, LasttokenError, one_line
-from ..core.files import atomic_write, write_manifest
+from ..core.files import atomic_write, make_folder, write_manifest
 from ..store.writer import StoreWriter
 from .labels import filter_names, grade, label_metric
 from .lm_eval_model import OnProgress, RecordingLM
@@ -105,7 +105,7 @@ def _write_store(
 
 def _scratch_file(folder: Path) -> Any:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         return tempfile.TemporaryFile(dir=folder)
     except OSError as error:
         raise InvalidInput(f"Cannot write to {folder}: {error.strerror}") from None

@@ -14,11 +14,13 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from ..api.schemas import PredictRequest, SamplingOptions, parse
+from ..api.options import SamplingOptions
+from ..api.request import PredictRequest
 from ..client.connection import Body
 from ..client.parts import Parts
 from ..client.predictor import Predictor
 from ..core.errors import ContextExceeded, InvalidInput
+from ..core.strict import parse
 from .options import EvalOptions
 from .recording import Answer, Spool
 

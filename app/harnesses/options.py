@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from ..api.schemas import Position, Seed, Strict
+from ..api.options import Position
 from ..core.errors import InvalidInput
+from ..core.strict import Seed, Strict
 from ..store.states import Manifest
 
 REPORT, SAMPLES = "report.json", "samples.jsonl"

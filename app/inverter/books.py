@@ -10,10 +10,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..api.schemas import Strict, parse
 from ..core.errors import InvalidInput, NotFound
 from ..core.files import atomic_write, check_version
 from ..core.fingerprints import same_model
+from ..core.strict import Strict, parse
 
 VERSION = 1
 

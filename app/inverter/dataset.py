@@ -8,8 +8,8 @@ import torch
 from pydantic import AliasChoices, BaseModel, Field
 from torch.utils.data import DataLoader
 
-from ..api.schemas import parse
 from ..core.errors import InvalidInput
+from ..core.strict import parse
 from ..model.text import load_tokenizer
 from ..training.data import Batch, TensorRows
 from .books import Book, hold_out, read_books

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ..api.schemas import Integer, Number
+from ..core.strict import Integer, Number
 from ..training.config import TrainingSettings
 
 

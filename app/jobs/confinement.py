@@ -7,10 +7,9 @@ from pathlib import Path
 from ..core.errors import InvalidInput
 from ..core.files import find_files, relative_to
 from ..core.settings import Settings
+from ..pipelines.ownership.owners import is_the_servers
 from ..pipelines.paths import Paths
 
-JOBS_FOLDER = "jobs"
-KEY_FILE = "admin.key"
 MAX_PATH_BYTES = 2048
 MAX_NAME_BYTES = 200
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -25,7 +24,6 @@ class ConfinedPaths(Paths):
     def __init__(self, settings: Settings) -> None:
         self.data_dir = settings.data_dir.resolve()
         self._roots = [self.data_dir, *(folder.resolve() for folder in settings.allowed_dirs)]
-        self._private = [self.data_dir / JOBS_FOLDER, self.data_dir / KEY_FILE]
         self._settings = settings
 
     def place(self, path: Path) -> Path:
@@ -55,7 +53,14 @@ class ConfinedPaths(Paths):
         # Names are derived from an output's by adding to it, which would put them beside a root, not in it.
         if placed in self._roots:
             raise InvalidInput(f"{path} is a whole folder of the server's: name something inside it")
+        self.require_shown(placed)
         return self._with_contents(placed)
+
+    def require_shown(self, path: Path) -> None:
+        """Hidden names are those of unfinished work, which the library does not list."""
+        root = max((root for root in self._roots if path.is_relative_to(root)), key=lambda root: len(root.parts))
+        if hidden := [name for name in path.relative_to(root).parts if name.startswith(".")]:
+            raise InvalidInput(f"{hidden[0]} starts with a dot, which would hide it from the library: rename it")
 
     def model(self, name: str) -> str:
         if name == self._settings.model:
@@ -88,7 +93,7 @@ class ConfinedPaths(Paths):
             raise InvalidInput("this can run code on the server: use the command, or serve with --trust-remote-code")
 
     def is_private(self, path: Path) -> bool:
-        return any(path.is_relative_to(private) for private in self._private)
+        return is_the_servers(path, self.data_dir)
 
     def shorten(self, message: str) -> str:
         return relative_to(self.data_dir, message)

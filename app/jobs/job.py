@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 OutputState = Literal["replaced", "deleted"]
@@ -27,6 +27,7 @@ class Job(BaseModel):
     progress: Progress = Progress()
     status: dict[str, Any] = Field({}, description="What the kind shows while it runs, such as losses and alerts.")
     error: str | None = None
+    inputs: list[str] | None = Field(None, description="The files and folders that it reads, named as its outputs.")
     outputs: list[str] = Field([], description="Relative to the data directory when they are inside it.")
     output_state: OutputState | None = Field(None, description="Set once its outputs are no longer its own.")
     output_notice: str | None = Field(None, description="The same, as a sentence.")
@@ -36,6 +37,11 @@ class Job(BaseModel):
     created_at: datetime
     started_at: datetime | None = Field(None, description="When its first run was allowed to write.")
     finished_at: datetime | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def resumable(self) -> bool:
+        return self.state in ("failed", "cancelled") and not self.replaced_by
 
     def without(self, output: str, state: OutputState, by: str | None = None) -> "Job":
         cause = f"by job {by}" if by else "since this job wrote it"

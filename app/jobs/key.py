@@ -8,7 +8,7 @@ from tempfile import NamedTemporaryFile
 
 from ..core.errors import InvalidInput
 from ..core.settings import Settings
-from .confinement import KEY_FILE
+from ..pipelines.ownership.owners import KEY_FILE
 
 
 def read_admin_key(settings: Settings) -> str:

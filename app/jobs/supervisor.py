@@ -7,6 +7,7 @@ overlap, and a job marked as running whose lock is free was interrupted.
 import json
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,16 +18,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..core.errors import Conflict, Unavailable
+from filelock import lock_descriptor
+
+from ..core.errors import Conflict, InvalidInput, Unavailable
+from ..core.files import open_private
 from ..core.settings import Settings
 from ..core.system import describe_ending, require_posix
 from ..pipelines.context import Context
 from ..pipelines.kinds import KINDS, Kind
+from ..pipelines.ownership.claims import claimed
+from ..pipelines.ownership.owners import JOBS_FOLDER
+from ..pipelines.replies import replies_folder
+from ..store.states import Manifest
 from . import worker
-from .admission import admit, paths_in_use
-from .confinement import JOBS_FOLDER
+from .admission import confine
 from .job import ACTIVE, Job, State
-from .table import JobTable, now, overlap
+from .table import JobTable, now
 
 MAX_DEATHS = 5
 IDLE_SECONDS = 1.0
@@ -44,6 +51,7 @@ class Supervisor:
         self._wake = threading.Event()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
+        self._note_inputs()
 
     @property
     def _settings(self) -> Settings:
@@ -54,20 +62,27 @@ class Supervisor:
         return self._given.model if kind.predicts and not self._given.awaits_model else None
 
     def submit(self, kind: Kind, values: Any) -> Job:
-        with self._admitting:
-            claims = admit(kind, values, Context(self._settings)).output_paths(self._settings.data_dir)
-            job = self.table.add(kind.name, values, self._model_for(kind), claims)
+        data_dir, context = self._data_dir, Context(self._settings)
+        with self._admitting, kind.claim(settings := confine(kind, values, context), data_dir):
+            kind.check(settings, context)
+            paths = settings.claimed_paths(data_dir), settings.read_paths(data_dir)
+            job = self.table.add(kind.name, values, self._model_for(kind), *paths)
         self._wake.set()
         return job
 
-    @contextmanager
-    def unused(self, path: Path) -> Iterator[None]:
-        """Refuses if an unfinished job reads or writes `path`, and meanwhile queues none that might."""
-        with self._admitting:
-            for job in self.table.newest(ACTIVE):
-                if any(overlap(path, used) for used in paths_in_use(KINDS[job.kind], job.settings, self._settings)):
-                    raise Conflict(f"{path} is in use by job {job.id}, which is {job.state}: wait for it, or cancel it")
-            yield
+    def remove(self, job_id: str) -> None:
+        """A stopped job is the only way to finish its store, so it outlives that."""
+        job, outputs = self.table.get(job_id), self.table.claims(job_id)
+        for name in outputs if job.resumable and job.started_at else []:
+            if _is_unfinished(self._data_dir / name) and self.table.writer_of(name) == job:
+                raise Conflict(
+                    f"Job {job_id} has not finished the store {name}: resume the job, or delete the store first"
+                )
+        self.table.remove(job_id)
+        for path in (self._data_dir / name for name in outputs):
+            if replies_folder(path).exists():
+                with suppress(Conflict), claimed(writes=[path]):
+                    shutil.rmtree(replies_folder(path))
 
     def cancel(self, job_id: str) -> Job:
         """Returns once the worker is gone, so that the job's files have stopped changing."""
@@ -81,18 +96,35 @@ class Supervisor:
             time.sleep(WATCH_SECONDS)
         return job
 
-    def resume(self, job_id: str) -> Job:
-        stopped = self.table.get(job_id)
-        if stopped.state != "succeeded" and stopped.replaced_by:
-            raise Conflict(f"Job {job_id} cannot be resumed: {stopped.output_notice}. Start a new job")
-        model = self._model_for(KINDS[stopped.kind])
-        fields = {"state": "queued", "model": model, "error": None, "finished_at": None}
+    def resume(self, job_id: str, changes: dict[str, Any] | None = None) -> Job:
+        """With `changes` to its settings, such as a mended file under a new name. A refusal changes nothing."""
         with self._admitting:
-            job = self.table.change(job_id, ["failed", "cancelled"], **fields)
-        if not job:
-            raise Conflict(f"Only a failed or cancelled job resumes; the state of {job_id} is {self._state(job_id)}")
+            stopped, data_dir = self.table.get(job_id), self._data_dir
+            if stopped.state not in ("failed", "cancelled"):
+                raise Conflict(f"Only a failed or cancelled job resumes; the state of {job_id} is {stopped.state}")
+            if not stopped.resumable:
+                raise Conflict(f"Job {job_id} cannot be resumed: {stopped.output_notice}. Start a new job")
+            kind, values = KINDS[stopped.kind], stopped.settings | (changes or {})
+            context = Context(self._settings, resume=stopped.started_at is not None)
+            settings = confine(kind, values, context)
+            outputs = self.table.names(settings.claimed_paths(data_dir))
+            if changes and outputs[:1] != self.table.claims(job_id)[:1]:
+                raise InvalidInput("A resumed job keeps its output: start a new job for another")
+            with kind.claim(settings, data_dir):
+                kind.check(settings, context)
+                own = {"settings": values, "inputs": self.table.names(settings.read_paths(data_dir))}
+                fresh = {"state": "queued", "model": self._model_for(kind), "error": None, "finished_at": None}
+                job = self.table.change(job_id, ["failed", "cancelled"], **own, **fresh)
         self._wake.set()
-        return job
+        return job or self.table.get(job_id)
+
+    def _note_inputs(self) -> None:
+        """Of the jobs that were queued while the table had an older version."""
+        for job in self.table.newest(ACTIVE):
+            if job.inputs is None:
+                with suppress(InvalidInput):
+                    reads = confine(KINDS[job.kind], job.settings, Context(self._settings)).read_paths(self._data_dir)
+                    self.table.change(job.id, ACTIVE, inputs=self.table.names(reads))
 
     def start(self, url: str) -> None:
         """`url` is where workers reach the model."""
@@ -200,15 +232,14 @@ class Supervisor:
     @contextmanager
     def _lock(self, job_id: str) -> Iterator[BinaryIO | None]:
         """The job's log, open for appending; None while a run holds it."""
-        import fcntl  # not on Windows
+        with open_private(self.table.log_path(job_id), "ab", buffering=0) as log:
+            yield log if lock_descriptor(log.fileno(), blocking=False) else None
 
-        with self.table.log_path(job_id).open("ab", buffering=0) as log:
-            try:
-                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield None
-            else:
-                yield log
+
+def _is_unfinished(path: Path) -> bool:
+    with suppress(InvalidInput):
+        return (manifest := Manifest.read(path)).rows > 0 and not manifest.complete
+    return False
 
 
 def _kill_group(process: subprocess.Popen[bytes]) -> None:

@@ -14,11 +14,12 @@ from typing import Any, get_args
 from pydantic_core import to_json
 
 from ..core.errors import Conflict, NotFound, Unavailable
-from ..core.files import check_version
+from ..core.files import PRIVATE_FILE, check_version, make_folder, open_private, overlap
+from ..store.states import is_store
 from .job import ACTIVE, Job, OutputState, State
 from .stamps import stamp, stamps_of
 
-VERSION = 2
+VERSION = 3
 RESERVE_BYTES = 2**20
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS jobs (
@@ -30,6 +31,13 @@ CREATE TABLE IF NOT EXISTS jobs (
 );
 CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
 """
+_USES = """
+CREATE VIEW IF NOT EXISTS uses AS  -- what unfinished jobs write or read; commands look here too
+SELECT jobs.id, state, value AS path FROM jobs, json_each(claims) WHERE state IN ('queued', 'running')
+UNION ALL
+SELECT jobs.id, state, value FROM jobs, json_each(job, '$.inputs')
+WHERE state IN ('queued', 'running') AND value NOT NULL;
+"""
 
 
 def now() -> datetime:
@@ -38,20 +46,25 @@ def now() -> datetime:
 
 class JobTable:
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         self._folder = folder
         self._path = folder / "jobs.sqlite"
         self._lock = threading.RLock()
+        if not self._path.exists():
+            self._path.touch(PRIVATE_FILE)  # SQLite gives its other files the same mode
         with self._explaining_errors():
             self._database = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
             version = self._database.execute("PRAGMA user_version").fetchone()[0]
             check_version(self._path, version, VERSION)
             self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
             if not version:
-                self._database.executescript(f"{_SCHEMA} PRAGMA user_version = {VERSION}")
+                self._database.executescript(f"{_SCHEMA} {_USES} PRAGMA user_version = {VERSION}")
         self._opened = self._path.stat()
         if version == 1:
-            self._upgrade()
+            self._upgrade_from_1()
+        if version in (1, 2):
+            with self._in_use():
+                self._database.executescript(f"{_USES} PRAGMA user_version = {VERSION}")
 
     def check_present(self) -> None:
         """SQLite would go on writing to a file that has been deleted, and no one would ever read it."""
@@ -66,18 +79,36 @@ class JobTable:
     def log_path(self, job_id: str) -> Path:
         return self._folder / f"{job_id}.log"
 
-    def add(self, kind: str, settings: dict[str, Any], model: str | None, claims: Collection[Path]) -> Job:
+    def add(
+        self,
+        kind: str,
+        settings: dict[str, Any],
+        model: str | None,
+        claims: Collection[Path],
+        reads: Collection[Path] = (),
+    ) -> Job:
         job = Job(id=secrets.token_hex(6), kind=kind, state="queued", settings=settings, model=model, created_at=now())
-        names = [self._relative(path) for path in claims]
+        job.inputs, names = self.names(reads), self.names(claims)
         with self._transaction():
-            for other, theirs in self._database.execute("SELECT id, claims FROM jobs WHERE state IN (?, ?)", ACTIVE):
-                if shared := set(names) & set(json.loads(theirs)):
-                    raise Conflict(f"Job {other} has not finished, and writes {min(shared)} too")
             self._database.execute(
                 "INSERT INTO jobs (id, state, claims, job) VALUES (?, ?, ?, ?)",
                 (job.id, job.state, json.dumps(names), job.model_dump_json()),
             )
         return job
+
+    def names(self, paths: Collection[Path]) -> list[str]:
+        return list(dict.fromkeys(map(self._relative, paths)))
+
+    def claims(self, job_id: str) -> list[str]:
+        """What it writes, or has written."""
+        with self._in_use():
+            rows = self._database.execute("SELECT claims FROM jobs WHERE id = ?", (job_id,)).fetchall()
+        return [name for (claims,) in rows for name in json.loads(claims)]
+
+    def writer_of(self, name: str) -> Job | None:
+        """The newest job that has written there, or is to."""
+        with self._in_use():
+            return next(reversed([job for job, _ in self._claimants(name.__eq__)]), None)
 
     def get(self, job_id: str) -> Job:
         for job in self._select("WHERE id = ?", job_id):
@@ -111,10 +142,12 @@ class JobTable:
         self.log_path(job_id).unlink(missing_ok=True)
 
     def note_change(self, name: str, state: OutputState) -> None:
-        """Tells the jobs that wrote this file or folder, or a part of it."""
-        with self._transaction():
+        """Tells the jobs that wrote this file or folder, or a part of it. On a full disk, `checked` notices it."""
+        with suppress(Unavailable), self._transaction():
             for job, claim in self._claimants(lambda claim: overlap(Path(claim), Path(name))):
-                if job.state == "succeeded" and not job.output_state:
+                # A user's file in a store's folder is no part of the store.
+                is_beside = Path(claim) in Path(name).parents and is_store(self._folder.parent / claim)
+                if job.state == "succeeded" and not job.output_state and not is_beside:
                     self._save(job.without(max(claim, name, key=len), state))
 
     def checked(self, job: Job) -> Job:
@@ -134,8 +167,8 @@ class JobTable:
 
     def keep_reserve(self) -> None:
         """Sets disk space aside, so that a job which fills the disk can still be marked as failed."""
-        with suppress(OSError):
-            (self._folder / "reserve").write_bytes(secrets.token_bytes(RESERVE_BYTES))
+        with suppress(OSError), open_private(self._folder / "reserve", "wb") as reserve:
+            reserve.write(secrets.token_bytes(RESERVE_BYTES))
 
     def release_reserve(self) -> None:
         (self._folder / "reserve").unlink(missing_ok=True)
@@ -164,7 +197,7 @@ class JobTable:
             if has_written and not other.output_state and (other.finished_at or now()) <= (job.finished_at or now()):
                 self._save(other.without(claim, "replaced", job.id))
 
-    def _upgrade(self) -> None:
+    def _upgrade_from_1(self) -> None:
         """Version 1 had absolute claims, and did not know which job's outputs another had replaced."""
         with self._transaction():
             for job_id, claims in self._database.execute("SELECT id, claims FROM jobs").fetchall():
@@ -173,7 +206,7 @@ class JobTable:
                 job.output_stamps = stamps_of(self._folder.parent, job.outputs)
                 self._save(job)
                 self._take_outputs(job)
-            self._database.execute(f"PRAGMA user_version = {VERSION}")
+            self._database.execute("PRAGMA user_version = 2")
 
     def _select(self, clause: str, *values: Any) -> list[Job]:
         with self._in_use():
@@ -198,10 +231,6 @@ class JobTable:
             yield
         except sqlite3.DatabaseError as error:
             raise Unavailable(f"The job table {self._path} cannot be used: {error}") from None
-
-
-def overlap(first: Path, second: Path) -> bool:
-    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def as_json(value: Any) -> bytes:

@@ -17,8 +17,9 @@ from ..core.errors import LasttokenError, Unavailable
 from ..core.settings import Settings
 from ..pipelines.context import Context, Watcher
 from ..pipelines.kinds import KINDS
-from .admission import admit
-from .confinement import JOBS_FOLDER, ConfinedPaths
+from ..pipelines.ownership.owners import JOBS_FOLDER
+from .admission import confine
+from .confinement import ConfinedPaths
 from .job import Job
 from .stamps import stamps_of
 from .table import JobTable, as_json, now
@@ -63,10 +64,12 @@ def run_job(job_id: str, url: str, settings: Settings) -> dict[str, Any]:
         with Context(settings, url=url, resume=job.started_at is not None, watcher=watcher) as context:
             logger.info("%s %s", "Resuming" if context.resume else "Starting", job.kind)
             kind = KINDS[job.kind]
-            job_settings = admit(kind, job.settings, context)
-            if not table.change(job_id, ["running"], started_at=job.started_at or now()):
-                return {}
-            result = kind.run(job_settings, context)
+            job_settings = confine(kind, job.settings, context)
+            with kind.claim(job_settings, paths.data_dir, is_queued=True):
+                kind.check(job_settings, context)
+                if not table.change(job_id, ["running"], started_at=job.started_at or now()):
+                    return {}
+                result = kind.run(job_settings, context)
     except Exception as error:
         message = str(error) if isinstance(error, LasttokenError) else f"{type(error).__name__}: {error}"
         # A file name need not be valid text.

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, ConfigDict, Field, PrivateAttr, ValidationInfo
 
-from ..api.schemas import Strict
 from ..core.files import explaining_disk_errors
+from ..core.strict import Strict
 from .context import Context
 
 
@@ -16,7 +16,10 @@ def placed_by(rule: str) -> AfterValidator:
 
     def place(value: object, info: ValidationInfo) -> object:
         with explaining_disk_errors():
-            return getattr(info.context, rule)(value) if info.context else value
+            placed = getattr(info.context, rule)(value) if info.context else value
+        if info.context and rule != "writable":
+            info.context.note_read(placed)
+        return placed
 
     return AfterValidator(place)
 
@@ -38,10 +41,18 @@ class JobSettings(Strict):
     model_config = ConfigDict(validate_default=True, protected_namespaces=())
 
     overwrite: bool = Field(False, description="Replace an existing output.")
+    _named_inputs: list[Path] = PrivateAttr([])
 
     @abstractmethod
     def output_paths(self, data_dir: Path) -> list[Path]:
         """What a run creates. Unless it resumes or may overwrite, it is refused when one of these exists."""
+
+    def claimed_paths(self, data_dir: Path) -> list[Path]:
+        """What no one else may read or change while it runs."""
+        return self.output_paths(data_dir)
+
+    def read_paths(self, data_dir: Path) -> list[Path]:
+        return [*self._named_inputs, *self.input_paths(data_dir)]
 
     def input_paths(self, data_dir: Path) -> list[Path]:
         """What a run reads that no setting gives as a path. It cannot be deleted meanwhile."""

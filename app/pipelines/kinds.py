@@ -1,6 +1,7 @@
 """The kinds of job. A kind's route, command and Python function all follow from its line at the end."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..api.schemas import describe, parse
 from ..core.errors import Conflict, InvalidInput
 from ..core.escapes import escape_hint
 from ..core.files import explaining_disk_errors, nearest_existing
 from ..core.settings import Settings
+from ..core.strict import describe, parse
 from ..core.system import prepare_threads, require_posix
 from .context import Context, JobResult, Watcher, process_rank
 from .job_settings import JobSettings
+from .ownership.claims import claimed
+from .ownership.owners import Owner, check_owner
 from .paths import Paths
 
 LOADING_SETTINGS = ("model", "revision", "adapter", "dtype", "quantize", "device", "runner", "threads", "kv_cache_mb")
@@ -29,6 +32,10 @@ class Kind:
 
     name: str
     summary: str
+    next_step: str | None = None
+    """What to do with its output, where its report does not say."""
+    writes: Owner | None = None
+    """What its output is, if not plain files."""
     predicts: bool = False
     """It calls `context.predict`, so a local run takes `url`, or the settings of a model to load."""
     distributed: bool = False
@@ -48,16 +55,30 @@ class Kind:
         return ("data_dir", "trust_remote_code", *(MODEL_SETTINGS if self.predicts else ()), *cluster)
 
     def parse(self, values: Any, paths: Paths) -> JobSettings:
+        paths.reads = []
         try:
-            return self.settings.model_validate(values, context=paths)
+            settings = self.settings.model_validate(values, context=paths)
         except ValidationError as error:
             raise InvalidInput(describe(error.errors())) from None
+        settings._named_inputs = paths.reads
+        return settings
+
+    @contextmanager
+    def claim(self, settings: JobSettings, data_dir: Path, *, is_queued: bool = False) -> Iterator[None]:
+        """Keeps others from changing what the run reads, and from using what it writes."""
+        with ExitStack() as held:
+            with explaining_disk_errors():
+                held.enter_context(
+                    claimed(settings.read_paths(data_dir), settings.claimed_paths(data_dir), is_queued=is_queued)
+                )
+            yield
 
     def check(self, settings: JobSettings, context: Context) -> None:
         with explaining_disk_errors():
             for path in settings.output_paths(context.data_dir):
                 if not (folder := nearest_existing(path.parent)).is_dir():
                     raise InvalidInput(f"{path} cannot be written, because {folder} is a file")
+                check_owner(path.resolve(), self.writes)
                 if _holds_something(path) and not (settings.overwrite or context.resume):
                     raise Conflict(f"{path} exists already: set overwrite to replace it, or resume its job")
             settings.check(context)
@@ -69,7 +90,8 @@ class Kind:
         context.warn(*_unread_escapes(settings))
         with explaining_disk_errors():
             result = self._module("run").run(settings, context)
-        report = result.report | ({"warnings": context.warnings} if context.warnings else {})
+        advice = {"next_step": self.next_step} if self.next_step and result.outputs else {}
+        report = advice | result.report | ({"warnings": context.warnings} if context.warnings else {})
         return replace(result, report={name: report[name] for name in _READ_FIRST if name in report} | report)
 
     def __call__(
@@ -87,9 +109,11 @@ class Kind:
             raise InvalidInput("ray_address needs url: the tasks ask a server, whose replicas hold the model")
         settings = self.parse(values, Paths())
         with Context(parse(Settings, operator), url=url, resume=resume, watcher=watcher) as context:
-            if is_first:
+            if not is_first:
+                return self.run(settings, context)
+            with self.claim(settings, context.data_dir):
                 self.check(settings, context)
-            return self.run(settings, context)
+                return self.run(settings, context)
 
     def _module(self, name: str) -> Any:
         return import_module(f".{self.name.replace('-', '_')}.{name}", __package__)
@@ -106,14 +130,31 @@ def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
-collect = Kind("collect", "Store a dataset's answers, labels and states.", predicts=True, spreads=True)
-relabel = Kind("relabel", "Give a store other labels, from a file or a grading.")
-train_verifier = Kind("train-verifier", "Train a verifier on stored states, and report on it.", distributed=True)
+_TRAIN = "Run train-verifier on this store."
+
+collect = Kind("collect", "Store a dataset's answers, labels and states.", _TRAIN, "store", predicts=True, spreads=True)
+relabel = Kind("relabel", "Give a store other labels, from a file or a grading.", _TRAIN, "store")
+train_verifier = Kind(
+    "train-verifier", "Train a verifier on stored states, and report on it.", writes="verifier", distributed=True
+)
 evaluate_verifier = Kind("evaluate-verifier", "Compare verifiers on any store of their model.")
 answer_questions = Kind("answer", "Answer each question of a file, or abstain.", predicts=True)
-run_eval = Kind("eval", "Run lm-eval tasks, and keep each sample's state, answer, score and cap flag.", predicts=True)
+run_eval = Kind(
+    "eval",
+    "Run lm-eval tasks, and keep each sample's state, answer, score and cap flag.",
+    _TRAIN,
+    "store",
+    predicts=True,
+)
 tokenize = Kind("tokenize", "Cut a text corpus into overlapping training windows.", spreads=True)
-embed_books = Kind("embed-books", "Turn texts into an inverter's dataset.", predicts=True)
-train_inverter = Kind("train-inverter", "Train a model that turns a state back into text.", distributed=True)
+embed_books = Kind(
+    "embed-books", "Turn texts into an inverter's dataset.", "Run train-inverter on this file.", predicts=True
+)
+train_inverter = Kind(
+    "train-inverter",
+    "Train a model that turns a state back into text.",
+    "Give states to `lasttoken invert`.",
+    distributed=True,
+)
 
 KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}

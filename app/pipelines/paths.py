@@ -6,11 +6,24 @@ from pathlib import Path
 from ..core.errors import InvalidInput
 from ..core.files import find_files
 
+_MOST_NOTED = 64
+
 
 class Paths:
     """A local user's paths: relative to the working directory, and free to go anywhere."""
 
     is_local = True
+    reads: list[Path]
+    """What the settings that are being parsed name as inputs."""
+
+    def note_read(self, placed: Path | str) -> None:
+        """Of a glob its matches, or where they are many the folder that holds them."""
+        if isinstance(placed, str):  # a model or a task, which is a path only if it was placed
+            self.reads += [Path(placed)] if Path(placed).is_absolute() else []
+        elif len(files := [placed] if placed.exists() else find_files(placed)) <= _MOST_NOTED:
+            self.reads += files
+        else:
+            self.reads.append(Path(os.path.commonpath(files)))
 
     def place(self, path: Path) -> Path:
         return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises on "~notes.txt")

@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -24,6 +24,14 @@ from .openapi import request_body
 
 MAX_LOG_BYTES = 2**20
 MAX_LISTED = 1000
+_CHANGES = {"requestBody": {"required": False, "content": {"application/json": {"schema": {"type": "object"}}}}}
+_PICKED_AMONG = {
+    "files": ("input_file", "labels_file", "references_file"),
+    "folders": ("books",),
+    "stores": ("store",),
+    "verifiers": ("verifier", "verifiers", "traffic_of", "like"),
+    "upstreams": ("judge", "references_from", "fallback"),
+}
 
 _bearer = HTTPBearer(scheme_name="Admin key", description="LASTTOKEN_ADMIN_KEY, or admin.key.", auto_error=False)
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
@@ -43,18 +51,18 @@ class Admin:
         checks = [Depends(self.require_key), Depends(self.check_data_dir), Depends(self._relative_paths)]
         self.router = router = APIRouter(prefix="/admin", tags=["admin"], dependencies=checks)
         for kind in KINDS.values():
-            describe = {"name": kind.name, "description": kind.summary, "openapi_extra": request_body(kind.settings)}
+            describe = {"name": kind.name, "description": kind.summary, "openapi_extra": _form(kind)}
             router.post(f"/jobs/{kind.name}", status_code=202, **describe)(self._submitter(kind))  # type: ignore[arg-type]
         router.post("/jobs/{kind}", include_in_schema=False)(_unknown_kind)
         router.get("/jobs")(self.list_jobs)
         router.get("/jobs/{id}")(self.get_job)
         router.delete("/jobs/{id}", status_code=204)(self.delete_job)
         router.post("/jobs/{id}/cancel")(self.cancel_job)
-        router.post("/jobs/{id}/resume", status_code=202)(self.resume_job)
+        router.post("/jobs/{id}/resume", status_code=202, openapi_extra=_CHANGES)(self.resume_job)
         router.get("/jobs/{id}/logs", response_class=PlainTextResponse)(self.get_logs)
         router.get("/jobs/{id}/download", response_class=StreamingResponse)(self.download_outputs)
         router.include_router(admin_files.create_router(self._paths, self._table))
-        router.include_router(admin_library.create_router(Library(self._paths, self._supervisor)))
+        router.include_router(admin_library.create_router(Library(self._paths, self._table)))
 
     async def require_key(self, bearer: Bearer) -> None:
         if not hmac.compare_digest(bearer.credentials.encode("latin-1") if bearer else b"", self._key):
@@ -83,16 +91,20 @@ class Admin:
         return self._table.checked(self._table.get(id))
 
     def delete_job(self, id: str) -> None:
-        """Removes a job that has ended, and its log. Its outputs stay."""
-        self._table.remove(id)
+        """Removes a job that has ended, and its log. Its outputs stay; one with an unfinished store is refused."""
+        self._supervisor.remove(id)
 
     def cancel_job(self, id: str) -> Job:
         """Stops a queued or running job. What it has finished stays."""
         return self._supervisor.cancel(id)
 
-    def resume_job(self, id: str) -> Job:
-        """Queues a failed or cancelled job again, to go on from its last shard or checkpoint."""
-        return self._supervisor.resume(id)
+    async def resume_job(self, id: str, request: Request) -> Job:
+        """Queues a failed or cancelled job again, to go on where it was. A body has settings to change."""
+        has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
+        changes = await read_json(request, self._settings) if has_body else {}
+        if not isinstance(changes, dict):
+            raise InvalidInput("The body is an object of the settings to change")
+        return await run_in_threadpool(self._supervisor.resume, id, changes)
 
     def get_logs(self, id: str) -> PlainTextResponse:
         """The last MiB of what the job's workers printed."""
@@ -111,6 +123,16 @@ class Admin:
         if job.state != "succeeded":
             raise Conflict(f"Job {id} has no outputs yet: its state is {job.state}")
         return admin_files.zip_response(self._paths, job.outputs, f"{job.kind}-{job.id}.zip")
+
+
+def _form(kind: Kind) -> dict[str, Any]:
+    """A setting that takes a name says, as `pick`, which list of `/admin/library/names` has such names."""
+    body = request_body(kind.settings)
+    properties = body["requestBody"]["content"]["application/json"]["schema"]["properties"]
+    for among, names in _PICKED_AMONG.items():
+        for name in properties.keys() & set(names):
+            properties[name]["pick"] = among
+    return body
 
 
 def _unknown_kind(kind: str) -> None:

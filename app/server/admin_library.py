@@ -6,15 +6,24 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 
-from ..api.schemas import Integer, Text, parse
+from ..core.strict import Integer, Text, parse
 from ..jobs.library.changes import Library
-from ..jobs.library.entries import FileDetails, Listing, Shelf, StoreDetails, StoredRow, VerifierDetails
-from ..store.pages import LabelFilter, Wanted
+from ..jobs.library.entries import (
+    Deletion,
+    FileDetails,
+    Listing,
+    Names,
+    Shelf,
+    StoreDetails,
+    StoredRow,
+    VerifierDetails,
+)
+from ..jobs.library.listing import MAX_ENTRIES
+from ..store.pages import LabelFilter, Wanted, Within
 from .gateway import gateway_of
 from .json_body import read_json
 from .openapi import request_body
 
-MAX_ENTRIES = 10_000
 MAX_ROWS = 1000
 
 Offset = Annotated[int, Query(ge=0, lt=2**53)]
@@ -24,8 +33,9 @@ Contains = Annotated[str, Query(max_length=1024, description="Only those with th
 class Correction(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    identity: Text = Field(description="The store's, as it came with the row.")
     row: Integer = Field(ge=0)
-    id: Text | None = Field(None, description="If given, the row must have it: the store may have been replaced.")
+    id: Text | None = Field(None, description="If given, the row must have it.")
     label: Literal[0, 1] | None
 
 
@@ -38,6 +48,15 @@ def create_router(library: Library) -> APIRouter:
     ) -> Listing:
         """The files, stores and verifiers in the data directory. The offset and limit apply to each list."""
         return library.listing(contains, offset, limit)
+
+    @router.get("/names")
+    def list_names() -> Names:
+        return library.names()
+
+    @router.get("/deletion/{kind}/{name:path}")
+    def before_deleting(kind: Shelf, name: str) -> Deletion:
+        """What depends on it, and what deleting it would do. Nothing is deleted."""
+        return library.before_deleting(kind, name)
 
     @router.get("/files/{name:path}")
     def inspect_file(name: str) -> FileDetails:
@@ -54,19 +73,20 @@ def create_router(library: Library) -> APIRouter:
         limit: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 50,
         label: LabelFilter | None = None,
         contains: Contains = "",
+        within: Within = "all",
     ) -> StoreDetails:
         """With a page of its rows. A search may give a short page, and goes on from `next`."""
-        return library.store(name, Wanted(label, contains), offset, limit)
+        return library.store(name, Wanted(label, contains, within), offset, limit)
 
     @router.patch("/stores/{name:path}", openapi_extra=request_body(Correction))
     async def correct_label(name: str, request: Request) -> StoredRow:
         """Sets one row's label. Another grading leaves it as it is."""
         asked = parse(Correction, await read_json(request, gateway_of(request).settings))
-        return await run_in_threadpool(library.correct, name, asked.row, asked.id, asked.label)
+        return await run_in_threadpool(library.correct, name, asked.identity, asked.row, asked.id, asked.label)
 
     @router.delete("/{kind}/{name:path}", status_code=204)
     def delete_entry(kind: Shelf, name: str) -> None:
-        """For good. A folder of files goes as a whole. What an unfinished job reads or writes is refused."""
+        """For good. Of a store or a verifier only its own files go. What a job or a command uses is refused."""
         library.delete(kind, name)
 
     return router

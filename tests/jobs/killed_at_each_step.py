@@ -21,7 +21,7 @@ CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "ctypes.
 
 def open_library(data):
     settings = Settings(data_dir=data)
-    return Library(ConfinedPaths(settings), Supervisor(settings))
+    return Library(ConfinedPaths(settings), Supervisor(settings).table)
 
 
 def relabel_in_place(data):

@@ -32,7 +32,9 @@ def admin(tiny_llama, tmp_path_factory):
         has_small_disk = False
     keys = {"LASTTOKEN_API_KEY": API_KEY, "LASTTOKEN_ADMIN_KEY": ""}
     launcher = [*ON_A_SMALL_DISK, folder] if has_small_disk else []
-    with serve("--model", tiny_llama, "--no-compiled", "--data-dir", folder, env=keys, launcher=launcher) as server:
+    with serve(
+        "--model", tiny_llama, "--kernels", "torch", "--data-dir", folder, env=keys, launcher=launcher
+    ) as server:
         data_dir = Path(f"/proc/{server.process.pid}/root{folder}") if has_small_disk else folder
         with AdminClient(server, (data_dir / "admin.key").read_text().strip()) as client:
             client.data_dir, client.has_small_disk = data_dir, has_small_disk
@@ -127,7 +129,7 @@ def test_uploads_are_whole_confined_and_replace_nothing_unasked(admin):
     assert admin.put(f"{name}?overwrite=true", content=b"new").status_code == 201
     assert admin.get(name).content == b"new"
 
-    for refused in ("%2E%2E/escape", "admin.key", "jobs/jobs.sqlite", "a%00"):
+    for refused in ("%2E%2E/escape", "jobs/new", "admin.key", "jobs/jobs.sqlite", "a%00"):
         assert admin.put(f"/files/{refused}?overwrite=true", content=b"x").status_code == 422
         assert admin.get(f"/files/{refused}").status_code == 422
     assert {admin.put(f"/files/{taken}", content=b"x").status_code for taken in ("in", "corpus.txt/x")} == {409}
@@ -140,5 +142,5 @@ def test_an_upload_that_breaks_off_leaves_nothing(admin):
         connection.sendall(f"{head}Content-Length: 100\r\n\r\npart".encode())
         wait_for(lambda: list(admin.data_dir.glob("broken/.*")))
         assert admin.put("/files/broken/x", content=b"meanwhile").status_code == 409
-    wait_for(lambda: not list((admin.data_dir / "broken").iterdir()))
+    wait_for(lambda: not (admin.data_dir / "broken").exists())
     assert "Unexpected" not in admin.server.log()

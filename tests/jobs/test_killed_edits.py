@@ -26,7 +26,7 @@ def killed(tmp_path_factory):
 
 
 def labels_if_whole(data):
-    if not (data / "store").exists():
+    if not (data / "store/manifest.json").exists():
         return None
     parts = [store := StateStore(data / "store"), store.greedy]
     assert all(np.array_equal(part.hidden, STATES) for part in parts)

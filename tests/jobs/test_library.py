@@ -76,6 +76,11 @@ def finish(data, job_id):
     return job_id
 
 
+def correct(http, name, **correction):
+    identity = http.get(f"/library/stores/{name}").json()["identity"]
+    return http.patch(f"/library/stores/{name}", json={"identity": identity} | correction)
+
+
 def quoted(name):
     return "".join(f"%{byte:02X}" for byte in name.encode())
 
@@ -100,7 +105,7 @@ def test_only_whole_things_inside_the_data_directory_are_deleted(http, data, tmp
     before = sorted(tmp_path.rglob("*.f32"))
     for route, expected in [
         ("files/runs/store/rows.jsonl", "409 runs/store/rows.jsonl is part of the store runs/store"),
-        ("files/runs/store", "409 runs/store is part of the store"),
+        ("files/runs/store", "409 runs/store is a store"),
         ("stores/runs/store/greedy", "409 runs/store/greedy is part of the store"),
         ("files/runs", "409 runs holds runs/store"),
         ("files/verifiers", "409 verifiers holds judge"),
@@ -129,7 +134,7 @@ def test_damaged_things_are_listed_with_the_cause_and_can_go(http, data):
 
 
 def test_what_a_job_or_a_command_is_using_stays(http, data):
-    job_id, correction = submit(http), {"row": 0, "label": 1}
+    job_id, correction = submit(http), {"identity": "any", "row": 0, "label": 1}
     for response in (
         http.delete("/library/stores/runs/store"),
         http.delete("/library/files/in"),
@@ -146,7 +151,7 @@ def test_what_a_job_or_a_command_is_using_stays(http, data):
 
 def test_a_job_never_serves_anothers_output(http, data):
     first = finish(data, submit(http))
-    http.patch("/library/stores/new", json={"row": 1, "label": 0}).raise_for_status()
+    correct(http, "new", row=1, label=0).raise_for_status()
     assert http.get(f"/jobs/{first}/download").status_code == 200
     second = finish(data, submit(http, overwrite=True))
     assert refusal(http.get(f"/jobs/{first}/download")) == f"409 new has been replaced by job {second}"
@@ -207,11 +212,11 @@ def test_pages_searches_and_corrections(http, data, monkeypatch, version):
     assert (rows(offset=29), rows(offset=99)) == (([29], None), ([], None))
     assert (rows(label="right", contains="TEXT 2"), rows(label="cut_off")) == (([21, 23, 25, 27], None), ([29], None))
 
-    assert http.patch("/library/stores/new", json={"row": 21, "id": "21/text 21", "label": 0}).json()["corrected"]
+    assert correct(http, "new", row=21, id="21/text 21", label=0).json()["corrected"]
     assert (rows(label="corrected")[0], StateStore(data / "new").labels[21]) == ([21], 0)
     assert json.loads((data / "new/manifest.json").read_text())["right"] == (14 if version == 2 else None)
     for body, status in [({"row": 29}, 422), ({"row": 30}, 404), ({"row": 1, "id": "other"}, 409), ({"row": -1}, 422)]:
-        assert http.patch("/library/stores/new", json=body | {"label": 1}).status_code == status
+        assert correct(http, "new", **body, label=1).status_code == status
 
 
 def test_a_second_server_and_a_read_only_directory_are_refused(tmp_path):

@@ -45,13 +45,13 @@ def test_a_worker_that_keeps_dying_fails_its_job_and_the_next_one_runs(superviso
 
 def test_an_output_that_appears_while_queued_survives_the_job_and_its_resume(supervisor, tmp_path):
     job_id = submit(supervisor, "x")
-    with pytest.raises(Conflict, match=f"Job {job_id} has not finished"):
+    with pytest.raises(Conflict, match=f"in use by job {job_id}"):
         submit(supervisor, "x")
     (tmp_path / "x_0.pt").write_text("someone else's")
     supervisor.start(NO_SERVER)
     assert "x_0.pt exists already" in ended(supervisor, job_id).error
-    supervisor.resume(job_id)
-    assert "x_0.pt exists already" in ended(supervisor, job_id).error
+    with pytest.raises(Conflict, match=r"x_0\.pt exists already"):
+        supervisor.resume(job_id)
     assert (tmp_path / "x_0.pt").read_text() == "someone else's"
 
 
@@ -76,8 +76,8 @@ def test_a_newer_table_is_refused(tmp_path):
     JobTable(tmp_path)
     database = sqlite3.connect(tmp_path / "jobs.sqlite")
     assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
-    database.execute("PRAGMA user_version = 3")
-    with pytest.raises(InvalidInput, match="format version 3"):
+    database.execute("PRAGMA user_version = 4")
+    with pytest.raises(InvalidInput, match="format version 4"):
         JobTable(tmp_path)
 
 

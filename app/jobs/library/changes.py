@@ -1,80 +1,74 @@
 """Deleting from the library, and correcting a label in it."""
 
-import errno
-import secrets
+import os
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
 from ...core.errors import Conflict
-from ...core.files import locked_folder
+from ...pipelines.ownership.claims import claimed, clear_remains
+from ...pipelines.ownership.owners import Owner, check_owner, delete_whole, owner_of
 from ...store.edits import correct_label
-from ...store.states import GREEDY, is_store
-from ...verifier.verifier import FOLDER, WEIGHTS
-from ..confinement import JOBS_FOLDER, ConfinedPaths
-from ..supervisor import Supervisor
-from .entries import Shelf, StoredRow
+from ..confinement import ConfinedPaths
+from ..table import JobTable
+from .dependents import dependents_of
+from .entries import Deletion, Shelf, StoredRow
 from .listing import Shelves
+
+_OWNERS: dict[Shelf, Owner] = {"stores": "store", "verifiers": "verifier"}
+_NAMED_KEPT = 100
 
 
 class Library(Shelves):
-    def __init__(self, paths: ConfinedPaths, supervisor: Supervisor) -> None:
-        super().__init__(paths)
-        self._supervisor = supervisor
-        self._trash = paths.data_dir / JOBS_FOLDER / "trash"
-        shutil.rmtree(self._trash, ignore_errors=True)  # what a killed server left half deleted
+    def __init__(self, paths: ConfinedPaths, table: JobTable) -> None:
+        super().__init__(paths, table)
+        clear_remains(paths.data_dir)
 
     def delete(self, shelf: Shelf, name: str) -> None:
-        """A folder goes with one rename, so that it is either whole or gone."""
+        """Of a store or a verifier only its own files go."""
         path = self.locate(shelf, name)
-        self._check_it_stands_alone(shelf, path)
-        is_folder, discarded = path.is_dir() and not path.is_symlink(), None
-        # The lock is a command's, which no job table knows of.
-        with self._supervisor.unused(path), locked_folder(path) if is_folder else nullcontext():
-            if is_folder:
-                discarded = self._discard(path)
+        with claimed(writes=[path], follow_links=False):
+            self._check_it_stands_alone(shelf, self.locate(shelf, name))
+            if shelf in _OWNERS:
+                delete_whole(path, _OWNERS[shelf])
+            elif path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
             else:
                 path.unlink()
-            self._supervisor.table.note_change(self._paths.show(path), "deleted")
-        if discarded:
-            shutil.rmtree(discarded)
+            self._table.note_change(self._paths.show(path), "deleted")
 
-    def correct(self, name: str, row: int, sample_id: str | None, label: Literal[0, 1] | None) -> StoredRow:
+    def before_deleting(self, shelf: Shelf, name: str) -> Deletion:
+        path, refusal = self.locate(shelf, name), None
+        try:
+            with claimed(writes=[path], follow_links=False):
+                self._check_it_stands_alone(shelf, path)
+        except Conflict as error:
+            refusal = self._paths.shorten(str(error))
+        inside = [] if path.is_symlink() else [each for each in self.walk(path) if each != (shelf, name)]
+        names = sorted(inner for _, inner in inside)
+        return Deletion(
+            refusal=refusal,
+            dependents=dependents_of(shelf, path, self._paths, self._table),
+            files=(len(names) if path.is_dir() and not path.is_symlink() else 1) if shelf == "files" else None,
+            kept=[] if shelf == "files" else names[:_NAMED_KEPT],
+        )
+
+    def correct(
+        self, name: str, identity: str, row: int, sample_id: str | None, label: Literal[0, 1] | None
+    ) -> StoredRow:
         path = self._paths.existing(self.locate("stores", name))
-        with self._supervisor.unused(path):
-            return StoredRow(row=row, **dict(correct_label(path, row, sample_id, label)))
+        with claimed(writes=[path]):
+            return StoredRow(row=row, **dict(correct_label(path, row, sample_id, label, identity)))
 
     def _check_it_stands_alone(self, shelf: Shelf, path: Path) -> None:
-        shown = self._paths.show(path)
-        owner = self._owner(path if shelf == "files" else path.parent)
-        if owner and (shelf == "files" or path.name == GREEDY):
-            raise Conflict(f"{shown} is part of the {owner}: delete that as a whole")
-        if shelf == "verifiers" or path.is_symlink():
+        if path.is_symlink() and not owner_of(path):
+            return
+        check_owner(path, _OWNERS.get(shelf))
+        if shelf != "files":
             return
         for inner_shelf, name in self.walk(path):
-            if (inner_shelf, name) != (shelf, shown) and (inner_shelf != "files" or shelf == "stores"):
-                raise Conflict(f"{shown} holds {name}, which is among the {inner_shelf}: delete that first")
-
-    def _owner(self, path: Path) -> str | None:
-        """The store or verifier that `path` is, or that could not do without it."""
-        verifiers = self._root / FOLDER
-        if (
-            verifiers in path.parents
-            and (verifiers / (name := path.relative_to(verifiers).parts[0]) / WEIGHTS).exists()
-        ):
-            return f"verifier {name}"
-        stores = [
-            each for each in (path.parent, path) if each != self._root and not each.is_symlink() and is_store(each)
-        ]
-        return f"store {self._paths.show(stores[0])}" if stores else None
-
-    def _discard(self, folder: Path) -> Path:
-        name = f".deleted-{secrets.token_hex(6)}"
-        self._trash.mkdir(exist_ok=True)
-        try:
-            return folder.rename(self._trash / name)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            return folder.rename(folder.with_name(name))  # it is on a disk of its own
+            if inner_shelf != "files":
+                raise Conflict(f"{path} holds {name}, which is among the {inner_shelf}: delete that first")
+        for folder, _, files in os.walk(path):
+            if any(self._paths.is_private(Path(folder, name)) for name in files):
+                raise Conflict(f"{path} holds the recorded traffic, which is deleted by itself")

@@ -18,6 +18,7 @@ class Entry(BaseModel):
 
 
 class StoreEntry(Entry):
+    identity: str | None = Field(None, description="What a correction names. A store that replaces it has another.")
     rows: int = 0
     right: int | None = Field(None, description="Null for a store that was begun in format version 1.")
     wrong: int | None = None
@@ -47,7 +48,7 @@ class FileDetails(Entry):
 
 class VerifierDetails(VerifierEntry):
     about: dict[str, Any] = Field(description="As GET /verifiers/{name} describes it.")
-    report: str | None = Field(description="A name for GET /admin/files.")
+    report: str | None = Field(description="A name for GET /admin/reports.")
 
 
 class StoredRow(Sample):
@@ -57,5 +58,25 @@ class StoredRow(Sample):
 class StoreDetails(StoreEntry):
     settings: dict[str, Any]
     has_greedy: bool
+    job: str | None = Field(description="Of an unfinished store: the job that is writing it, or can be resumed to.")
     samples: list[StoredRow]
     next: int | None = Field(description="The offset that the next page starts from; null after the last.")
+    count: int = Field(description="The rows that match, from the store's start, as far as counted_to.")
+    counted_to: int | None = Field(description="The row at which counting stopped; null if all were counted.")
+
+
+class Names(BaseModel):
+    """What a form can offer to pick. Each list is in order, and has at most 10,000."""
+
+    files: list[str]
+    folders: list[str] = Field(description="Those with the user's files in them, other than stores and verifiers.")
+    stores: list[str]
+    verifiers: list[str]
+    reports: list[str] = Field(description="Pages for GET /admin/reports.")
+
+
+class Deletion(BaseModel):
+    refusal: str | None = Field(description="Why it cannot be deleted now.")
+    dependents: list[str] = Field(description="A sentence for each thing that depends on it.")
+    files: int | None = Field(description="Of a file or a folder: how many files would go.")
+    kept: list[str] = Field(description="The first 100 things in a store's or a verifier's folder that would stay.")

@@ -9,16 +9,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import InvalidInput, NotFound
+from ...core.errors import Conflict, InvalidInput, NotFound
 from ...core.files import MANIFEST
-from ...store.pages import Wanted, read_page
+from ...pipelines.ownership.owners import is_the_servers_name, owner_of, part_names, what_is
+from ...store.pages import Wanted, count_rows, read_page
 from ...store.states import GREEDY, Manifest, StateStore, holds_rows, is_store
 from ...verifier.verifier import FOLDER, WEIGHTS, Verifier
 from ..confinement import ConfinedPaths
+from ..job import ACTIVE
+from ..table import JobTable
 from .entries import (
     Entry,
     FileDetails,
     Listing,
+    Names,
     Shelf,
     StoreDetails,
     StoredRow,
@@ -28,11 +32,13 @@ from .entries import (
 )
 
 SHOWN_BYTES = 4096
+MAX_ENTRIES = 10_000
+PAGE = "report.html"
 
 
 class Shelves:
-    def __init__(self, paths: ConfinedPaths) -> None:
-        self._paths = paths
+    def __init__(self, paths: ConfinedPaths, table: JobTable) -> None:
+        self._paths, self._table = paths, table
         self._root = paths.data_dir
 
     def listing(self, contains: str, offset: int, limit: int) -> Listing:
@@ -59,14 +65,26 @@ class Shelves:
             base = folder[len(root) :].strip("/")
             prefix = f"{base}/" if base else ""
             folders[:] = [name for name in folders if self._is_shown(prefix, name)]
-            if WEIGHTS in files and base.rpartition("/")[0] == FOLDER:
-                folders.clear()
-                yield "verifiers", base.removeprefix(f"{FOLDER}/")
-            elif MANIFEST in files and base and is_store(Path(folder)):
-                folders[:] = [name for name in folders if name != GREEDY]
-                yield "stores", base
-            else:
-                yield from (("files", prefix + name) for name in files if self._is_shown(prefix, name))
+            if owner := what_is(Path(folder)) if base and (WEIGHTS in files or MANIFEST in files) else None:
+                parts = part_names(Path(folder), owner)
+                folders[:], files = ([name for name in names if name not in parts] for names in (folders, files))
+                if owner == "verifier" and base.rpartition("/")[0] == FOLDER:
+                    yield "verifiers", base.removeprefix(f"{FOLDER}/")
+                elif owner == "store" and not owner_of(Path(folder)):
+                    yield "stores", base
+            yield from (("files", prefix + name) for name in files if self._is_shown(prefix, name))
+
+    def names(self) -> Names:
+        found: dict[str, set[str]] = {field: set() for field in Names.model_fields}
+        for shelf, name in self.walk(self._root):
+            found[shelf].add(name)
+            page = f"{FOLDER}/{name}/{PAGE}" if shelf == "verifiers" else name
+            if page.endswith(f"/{PAGE}") and (self._root / page).is_file():
+                found["reports"].add(page)
+        holders = {name.rpartition("/")[0] for name in found["files"]}
+        folders = {str(each) for name in holders if name for each in (Path(name), *Path(name).parents[:-1])}
+        found["folders"] = folders - found["stores"] - {FOLDER, *(f"{FOLDER}/{name}" for name in found["verifiers"])}
+        return Names(**{field: heapq.nsmallest(MAX_ENTRIES, names) for field, names in found.items()})
 
     def locate(self, shelf: Shelf, name: str) -> Path:
         """Inside the data directory. A link stands for itself, so that deleting one leaves its target alone."""
@@ -94,19 +112,28 @@ class Shelves:
 
     def store(self, name: str, wanted: Wanted, offset: int, limit: int) -> StoreDetails:
         path = self._paths.existing(self.locate("stores", name))
-        manifest = Manifest.read(path)
-        rows, following = read_page(StateStore(path), wanted, offset, limit) if manifest.rows else ([], None)
+        manifest, shown = Manifest.read(path), self._paths.show(path)
+        store = StateStore(path) if manifest.rows else None
+        rows, following = read_page(store, wanted, offset, limit) if store else ([], None)
+        count, counted_to = count_rows(store, wanted) if store else (0, None)
+        entry = self._store(shown)
+        if entry.identity != manifest.identity:  # else a correction could name the new store with the old one's row
+            raise Conflict(f"{shown} was replaced while it was being read: load it again")
+        job = None if manifest.complete else self._table.writer_of(shown)
         return StoreDetails(
-            **dict(self._store(self._paths.show(path))),
+            **dict(entry),
             settings=manifest.settings,
             has_greedy=holds_rows(path / GREEDY),
+            job=job.id if job and (job.resumable or job.state in ACTIVE) else None,
             samples=[StoredRow(row=row, **dict(sample)) for row, sample in rows],
             next=following,
+            count=count,
+            counted_to=counted_to,
         )
 
     def verifier(self, name: str) -> VerifierDetails:
         path = self._paths.existing(self.locate("verifiers", name))
-        report = path / "report.html"
+        report = path / PAGE
         return VerifierDetails(
             **dict(self._verifier(path.name)),
             about=Verifier.load(path).describe(),
@@ -116,7 +143,7 @@ class Shelves:
     def _is_shown(self, prefix: str, name: str) -> bool:
         """A name that is not text could not be sent back in a request."""
         is_text = name.isascii() or name == name.encode(errors="replace").decode()
-        return is_text and not name.startswith(".") and not (not prefix and self._paths.is_private(self._root / name))
+        return is_text and not name.startswith(".") and not is_the_servers_name(prefix + name)
 
     def _stat(self, name: str, path: Path) -> dict[str, Any]:
         try:
@@ -135,7 +162,10 @@ class Shelves:
             return StoreEntry(**own | {"error": self._paths.shorten(str(error))})
         return StoreEntry(
             **own | {"bytes": sum(extent.bytes for part in parts for extent in part.files.values())},
-            **{field: getattr(manifest, field) for field in ("rows", "right", "wrong", "complete", "layers")},
+            **{
+                field: getattr(manifest, field)
+                for field in ("identity", "rows", "right", "wrong", "complete", "layers")
+            },
             model=manifest.origin.model if manifest.origin else None,
         )
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from ...api.schemas import input_seeds, parse
+from ...api.request import input_seeds
 from ...client.connection import Body
 from ...core.errors import Conflict, InvalidInput
 from ...core.files import atomic_path
+from ...core.strict import parse
 from ...data.examples import Asked, read_questions
 from ...data.tables import Notes
 from ...data.tables.text import read_lines

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from ...api.schemas import Integer, Number, Seed
 from ...core.errors import InvalidInput
+from ...core.strict import Integer, Number, Seed
 from ...verifier.verifier import FOLDER, Verifiers, check_name
 from ..collect.source import TableSettings
 from ..context import Context

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ...api.schemas import Integer
 from ...core.errors import InvalidInput
+from ...core.strict import Integer
 from ...inverter.texts import find_books
 from ..context import Context
 from ..job_settings import InputPattern, JobSettings, ModelName, OutputPath
