@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from ..core.errors import InvalidInput
 
-RISK = 0.1  # of a calibration that promises more than is true
+RISK = 0.1  # of a calibration that promises more than is true, at any of its levels
+TEST_RISK = 0.04  # of one level. The levels share their questions, so together they stay within RISK
 LEVELS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
 
 
@@ -22,6 +23,7 @@ class Cut(BaseModel):
 
 class Guarantee(BaseModel):
     questions: int
+    groups: int | None = Field(None, description="That those questions are in. Unset, each is its own.")
     share: float = Field(description="Of the store's questions, those that were kept for calibration.")
     samples: float = Field(description="Per question, on average.")
     cuts: list[Cut] = Field(description="Strictest first. Those before the first that was tested have a bound of 0.")
@@ -36,11 +38,15 @@ class Guarantee(BaseModel):
         if supporting := [cut for cut in self.cuts if cut.bound >= accuracy]:
             return supporting[-1]
         best = f"at most {self.best:g}" if self.best else "no level"
+        groups = f", in {self.groups} groups," if self.groups and self.groups < self.questions else ""
         raise InvalidInput(
-            f"{accuracy:g} cannot be promised: the verifier's {self.questions} calibration questions support {best}. "
-            + self._remedy(accuracy),
+            f"{accuracy:g} cannot be promised: the verifier's {self.questions} calibration questions{groups} support "
+            f"{best}. {self._remedy(accuracy)}",
             "parameters.accuracy",
         )
+
+    def threshold(self, accuracy: float) -> float:
+        return self.cut(accuracy).threshold
 
     def offers(self) -> list[dict[str, float]]:
         """The round levels, and the best one. Any level between them can be asked for too."""
@@ -53,10 +59,12 @@ class Guarantee(BaseModel):
     def _remedy(self, accuracy: float) -> str:
         if accuracy >= 1:
             return "No number of questions can show that every answer is right"
-        flawless = math.log(RISK) / math.log(accuracy)  # the fewest answers that can pass, if all are right
-        spread = NormalDist().inv_cdf(1 - RISK) ** 2 * accuracy * (1 - accuracy)
+        flawless = math.log(TEST_RISK) / math.log(accuracy)  # the fewest answers that can pass, if all are right
+        spread = NormalDist().inv_cdf(1 - TEST_RISK) ** 2 * accuracy * (1 - accuracy)
+        # At worst a group counts as one question.
+        share = (self.groups or self.questions) / max(1, self.questions)
         growth = [
-            max(flawless, spread / (cut.right / cut.answered - accuracy) ** 2) / cut.answered
+            max(flawless / share, spread / (cut.right / cut.answered - accuracy) ** 2) / cut.answered
             for cut in self.cuts
             if cut.right > accuracy * cut.answered
         ]

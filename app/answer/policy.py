@@ -1,100 +1,69 @@
-"""Which of a question's answers to give, how sure that is, and whether to sample another.
+"""Which of a question's answers leads, how sure that is, and whether another is worth its cost."""
 
-The server and the replay of stored answers both run this code, so what is calibrated is what is served.
-"""
-
-import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel, Field
 
-from ..verifier.heads import sigmoid
-from ..verifier.pruning import Pruning
+from .candidate import Candidate, pools_of
+from .lines import Line
+from .pruning import Pruning
+from .signals import Signals, signals_of
 
-_SUREST = 1e-6
-
-
-@dataclass(frozen=True)
-class Candidate:
-    form: str  # answers of one form pool their scores
-    score: float | None  # None for one that was cut off
-    logprob: float  # of all its tokens
-    tokens: int
-    unfamiliar: bool = False
+SETTLED = -1.0  # the gain of a question that no price reopens
+_OF_THE_SCORE = Line(weights={"score": 1})
 
 
 @dataclass(frozen=True)
 class Standing:
-    """The vote after some of a question's answers."""
+    """After some of a question's answers."""
 
     drawn: int
-    leader: int  # the best answer of the largest pool; the first answer, while all were cut off
-    score: float | None = None  # the leader's
-    lead: float = 0  # of its pool over the next
-    evidence: tuple[float, ...] = ()  # what a policy's weights apply to; empty while all were cut off
-
-
-def vote(candidates: Sequence[Candidate], promise: float) -> Standing:
-    """`promise` is the logit that the prompt's own state gives to any sample being right."""
-    scores = {at: max(each.score, _SUREST) for at, each in enumerate(candidates) if each.score is not None}
-    pools: dict[str, list[int]] = defaultdict(list)
-    for at in scores:
-        pools[candidates[at].form].append(at)
-    if not pools:
-        return Standing(len(candidates), 0)
-    totals = {form: sum(scores[at] for at in pool) for form, pool in pools.items()}
-    first, *others = sorted(totals, key=totals.__getitem__, reverse=True)
-    leader = max(pools[first], key=scores.__getitem__)
-    best, score = candidates[leader], min(scores[leader], 1 - _SUREST)
-    evidence = (
-        math.log(score / (1 - score)),
-        *likelihoods(best),
-        totals[first] / sum(totals.values()),
-        len(pools[first]) / len(candidates),
-        math.log(len(candidates)),
-        promise,
-    )
-    return Standing(len(candidates), leader, score, totals[first] - (totals[others[0]] if others else 0), evidence)
-
-
-def likelihoods(candidate: Candidate) -> tuple[float, ...]:
-    """The model's own confidence, on scales that suit short answers and long ones."""
-    logprob = min(candidate.logprob, 0)
-    return math.exp(logprob), -math.log1p(-logprob), logprob / max(1, candidate.tokens)
-
-
-class Line(BaseModel):
-    """A logistic regression."""
-
-    weights: list[float]
-    bias: float
-
-    def chance(self, values: Sequence[float]) -> float:
-        return float(
-            sigmoid(sum(weight * value for weight, value in zip(self.weights, values, strict=True)) + self.bias)
-        )
+    leader: int = 0  # the first answer, while all were cut off
+    signals: Signals = field(default_factory=dict)  # the leader's; empty while all were cut off
+    lead: float = 0  # of the heaviest pool over the next
+    declined: bool = False  # the model says that it does not know
 
 
 class Policy(BaseModel):
-    """With nothing fitted it trusts the leader's score, and samples until the vote is decided."""
+    """With nothing fitted it takes the weighted vote, trusts the leader's score, and samples until that is decided."""
 
     n: int = Field(ge=1, description="The most answers per question.")
     greedy: bool = Field(True, description="The first of them is the greedy one.")
+    pick: Line | None = Field(None, description="The pool that it puts highest leads. Unset, the heaviest.")
     right: Line | None = Field(None, description="The chance that the leader is right.")
     rescue: Line | None = Field(None, description="The chance that a wrong leader gives way to a right one.")
     price: float = Field(0, description="Sampling goes on while the chance that it mends the answer is this high.")
+    final: Line | None = Field(None, description="The confidence once sampling has ended. Unset, that of `right`.")
     pruning: Pruning | None = Field(None, description="Ends a sample that falls behind the best answer before it.")
+    by_words: bool = Field(False, description="As in version 2: answers vote by their words, and none declines.")
 
-    def confidence(self, standing: Standing) -> float | None:
-        return self.right.chance(standing.evidence) if self.right and standing.evidence else standing.score
+    def standing(self, drawn: Sequence[Candidate]) -> Standing:
+        if not (pools := pools_of(drawn)):
+            return Standing(len(drawn))
+        rivals = [(pool, signals_of(pool)) for pool in (pools if self.pick else pools[:1])]
+        pool, signals = max(rivals, key=lambda each: self.pick.logit(each[1]) if self.pick else 0)
+        lead = pools[0].weight - sum(each.weight for each in pools[1:2])
+        declined = pool.best.declined or 2 * sum(each.declined for each in drawn) > len(drawn)
+        return Standing(len(drawn), pool.leader, signals, lead, declined)
+
+    def is_done(self, standing: Standing) -> bool:  # goes with `vote`
+        return self.gain(standing) < self.price
+
+    def confidence(self, signals: Signals) -> float | None:
+        signals = signals.signals if isinstance(signals, Standing) else signals  # goes with `vote`
+        return (self.final or self.right or _OF_THE_SCORE).chance(signals) if signals else None
 
     def gain(self, standing: Standing) -> float:
-        """Low where the leader is safe, and where the model cannot answer the question."""
-        confidence = self.confidence(standing)
-        return (1 - confidence) * self.rescue.chance(standing.evidence) if self.rescue and confidence is not None else 1
-
-    def is_done(self, standing: Standing) -> bool:
+        """Of sampling on. Low where the leader is safe, and where the model cannot answer the question."""
         left = self.n - standing.drawn  # each adds at most 1 to a pool
-        return standing.lead >= left or self.gain(standing) < self.price
+        if left <= 0 or standing.declined or (not self.pick and standing.lead >= left):
+            return SETTLED
+        if not (self.right and self.rescue and standing.signals):
+            return 1
+        return (1 - self.right.chance(standing.signals)) * self.rescue.chance(standing.signals)
+
+
+def vote(candidates: Sequence[Candidate], promise: float) -> Standing:
+    """Goes once the service drives a `Decider`."""
+    return Policy(n=1).standing([replace(each, readings={"promise": promise}) for each in candidates])

@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..answer.fitting import fit_line, fit_policy, guarantee_of, independent
+from ..answer.fitting import fit_policy
 from ..answer.guarantee import LEVELS, Guarantee
-from ..answer.policy import Line, Policy, likelihoods
-from ..answer.questions import lacks_label
-from ..answer.replay import NEVER, Episode, Outcomes, episodes_of, replay
+from ..answer.lines import Line, fit_line
+from ..answer.policy import Policy
+from ..answer.replay import NEVER, Episode, Outcomes, replay
+from ..answer.signals import likelihoods
 from ..verifier.fit.dataset import LabelledStates
+from ..verifier.fit.deciding import guarantee_of
+from ..verifier.fit.episodes import episodes_of
+from ..verifier.fit.questions import lacks_label
 from ..verifier.verifier import Verifier
 from .metrics import Array, Bootstrap, Statistic, with_interval
 
@@ -23,11 +27,11 @@ _MOST_POINTS = 8
 
 def answering(data: LabelledStates, verifier: Verifier, seed: int) -> dict[str, Any] | None:
     policy, guarantee, questions = verifier.policy, verifier.guarantee, data.questions
-    if not (policy and guarantee):
+    if not (policy and guarantee and data.mode == "answer"):
         return None
     validation, calibration, test = (
         episodes_of(split, data, verifier, policy.greedy)
-        for split in (questions.validation, independent(questions.calibration), questions.test)
+        for split in (questions.validation, questions.calibration, questions.test)
     )
     validation, calibration, unverified = by_logprob(validation, calibration, test)
     rival = fit_policy(Policy(n=policy.n, greedy=policy.greedy), validation, seed)
@@ -46,7 +50,7 @@ def answering(data: LabelledStates, verifier: Verifier, seed: int) -> dict[str, 
         by_size["greedy"] = [_fixed(unverified, 1, _best)]
     outcomes = {name: runs[-1] for name, runs in by_size.items()}
 
-    bootstrap = Bootstrap(np.unique([each.cluster for each in questions.test], return_inverse=True)[1], seed)
+    bootstrap = Bootstrap(np.unique([each.group for each in questions.test], return_inverse=True)[1], seed)
     measured = {name: bootstrap.measure(share_of(each.right)) for name, each in outcomes.items()}
     return {
         "questions": len(test),
@@ -97,10 +101,16 @@ def _rescored(episodes: Sequence[Episode], line: Line) -> list[Episode]:
     return [
         Episode(
             [
-                replace(one, score=None if one.score is None else line.chance(likelihoods(one)), unfamiliar=False)
+                replace(
+                    one,
+                    score=None if one.score is None else line.chance(likelihoods(one)),
+                    unfamiliar=False,
+                    readings={},
+                )
                 for one in each.candidates
             ],
             each.right,
+            each.group,
         )
         for each in episodes
     ]
@@ -118,8 +128,8 @@ def _fixed(episodes: Sequence[Episode], n: int, pick: Callable[[Episode], tuple[
 
 def _majority(episode: Episode) -> tuple[float, float]:
     """Tied answers share the credit."""
-    votes = Counter(one.form for one in episode.candidates)
-    support = np.array([votes[one.form] for one in episode.candidates])
+    votes = Counter(one.key for one in episode.candidates)
+    support = np.array([votes[one.key] for one in episode.candidates])
     return float(np.mean(episode.right, where=support == support.max())), float(support.max())
 
 

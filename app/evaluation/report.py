@@ -1,5 +1,6 @@
 """The one look at the test split: the verifier beside its baselines, as plain JSON values."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,8 @@ def evaluate(data: LabelledStates, selection: Selection, seed: int) -> dict[str,
     states = data.states(verifier.layer, test)
     scores = scores_at(verifier, data, test.rows)
     rivals = baseline_scores(data, selection, seed)
-    bootstrap = Bootstrap(test.clusters, seed)
-    mixed = [rows for rows in rows_by_group(test.groups) if np.ptp(test.labels[rows])]
+    bootstrap = Bootstrap(test.groups, seed)
+    mixed = [rows for rows in rows_by_group(test.questions) if np.ptp(test.labels[rows])]
 
     def measure(runs: list[Array]) -> tuple[Array, dict[str, Any]]:
         overall = bootstrap.measure(*(auroc_of(run, test.labels) for run in runs))
@@ -70,7 +71,9 @@ def evaluate(data: LabelledStates, selection: Selection, seed: int) -> dict[str,
         },
         "answering": answering(data, verifier, seed),
         "baselines": baselines,
-        "best_of_n": best_of_n(test, _only(rankers, "verifier", "mean_logprob"), bootstrap),
+        "best_of_n": best_of_n(
+            replace(test, groups=test.questions), _only(rankers, "verifier", "mean_logprob"), bootstrap
+        ),
         "roc": {
             name: np.interp(_ROC_POINTS, *roc_curve(test.labels, each)[:2]).round(4).tolist()
             for name, each in rankers.items()
@@ -127,7 +130,7 @@ def _describe(data: LabelledStates) -> dict[str, Any]:
             name: {
                 "samples": len(split.rows),
                 "right": int(split.labels.sum()),
-                "groups": int(split.clusters.max()) + 1,
+                "groups": int(split.groups.max()) + 1,
             }
             for name, split in splits.items()
         },

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..answer.horizon import Trace, best_of
 from ..verifier.fit.dataset import LabelledStates
-from ..verifier.fit.horizon import Trace, best_of
 from ..verifier.fit.running import Contest
 from ..verifier.fit.tokens import TokenStates, scores_at
 from ..verifier.heads import Head
@@ -19,7 +19,7 @@ _FEWEST_ANSWERS = 20
 def add_tokens(report: dict[str, Any], data: LabelledStates, verifier: Verifier, contest: Contest, seed: int) -> None:
     assert verifier.running and isinstance(verifier.head, Head)
     tokens = TokenStates(data)
-    test, bootstrap = data.test, Bootstrap(data.test.clusters, seed)
+    test, bootstrap = data.test, Bootstrap(data.test.groups, seed)
     own, last = (
         bootstrap.measure(auroc_of(scores, test.labels))
         for scores in (scores_at(verifier, data, test.rows), verifier.head.logits(data.states(verifier.layer, test)))

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ..api.schemas import Integer, Number, Strict
+from ..core.strict import Integer, Number, Strict
 
 
 class PDConfig(Strict):

@@ -16,11 +16,13 @@ from safetensors.numpy import save
 
 from ..core.errors import InvalidInput
 from ..core.files import check_version
-from .heads import Familiarity, Floats, Head
+from ..data.template import upgraded_template
+from .heads import Familiarity, Floats, Head, LayersHead
 from .probes import Readout
 from .running import RunningHead
+from .seen import Seen
 
-FORMAT, VERSION = "lasttoken verifier", 2
+FORMAT, VERSION = "lasttoken verifier", 3
 
 
 class Part(Protocol):
@@ -28,11 +30,28 @@ class Part(Protocol):
         """What no training leaves behind."""
 
 
-KINDS: dict[str, type[Part]] = {"state": Head, "mahalanobis": Familiarity, "running": RunningHead, "readout": Readout}
+KINDS: dict[str, type[Part]] = {
+    "state": Head,
+    "mahalanobis": Familiarity,
+    "running": RunningHead,
+    "readout": Readout,
+    "layers": LayersHead,
+    "seen": Seen,
+}
+_SIGNALS_OF_2 = ("score", "probability", "surprise", "mean_logprob", "vote_share", "agreement", "drawn", "promise")
 
 
 def pack(values: Mapping[str, Any]) -> bytes:
     """Each value is a part, or JSON."""
+    about, tensors = _separated(values)
+    return save(tensors, {FORMAT: json.dumps({"version": VERSION, "sha256": _digest(about, tensors), **about})})
+
+
+def checksum(values: Mapping[str, Any]) -> str:
+    return _digest(*_separated(values))
+
+
+def _separated(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Floats]]:
     kinds = {kind: name for name, kind in KINDS.items()}
     about: dict[str, Any] = {"parts": {}}
     tensors: dict[str, Floats] = {}
@@ -41,10 +60,14 @@ def pack(values: Mapping[str, Any]) -> bytes:
             about[name] = value
             continue
         arrays = {field: each for field, each in vars(value).items() if isinstance(each, np.ndarray)}
-        tensors |= {f"{name}.{field}": np.ascontiguousarray(each, np.float32) for field, each in arrays.items()}
+        tensors |= {f"{name}.{field}": _stored(each) for field, each in arrays.items()}
         others = {field: each for field, each in vars(value).items() if field not in arrays}
         about["parts"][name] = {"kind": kinds[type(value)], **others}
-    return save(tensors, {FORMAT: json.dumps({"version": VERSION, "sha256": _digest(about, tensors), **about})})
+    return about, tensors
+
+
+def _stored(array: Floats) -> Floats:
+    return np.ascontiguousarray(array, np.uint64 if array.dtype == np.uint64 else np.float32)
 
 
 def unpack(path: Path) -> dict[str, Any]:
@@ -66,6 +89,19 @@ def unpack(path: Path) -> dict[str, Any]:
         about[name] = KINDS[kind](**arrays, **others)
         if fault := about[name].fault():
             raise ValueError(f"in its {name}, {fault}")
+    return _from_version_2(about) if version <= 2 else about
+
+
+def _from_version_2(about: dict[str, Any]) -> dict[str, Any]:
+    """Its weights had no names, and its recipe did not say which parts every row had."""
+    if policy := about.get("policy"):
+        policy["by_words"] = True
+        for line in filter(None, (policy.get("right"), policy.get("rescue"))):
+            line["weights"] = dict(zip(_SIGNALS_OF_2, line["weights"], strict=True))
+    if recipe := about.get("recipe"):
+        parts = recipe.get("from_rows", [])
+        recipe["prompt_template"] = upgraded_template(recipe.get("prompt_template"), parts)
+        recipe["optional"] = [part for part in parts if part == "messages"]
     return about
 
 

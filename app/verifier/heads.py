@@ -63,3 +63,19 @@ class Familiarity:
 
     def fault(self) -> str | None:
         return misfit(vars(self), [self.components.shape, (self.components.shape[-1] + 1,), (1,)])
+
+
+@dataclass(frozen=True, eq=False)
+class LayersHead:
+    """One linear head over the raw states of several layers."""
+
+    weight: Floats  # [layers, width]
+    bias: Floats  # [1]
+    layers: list[int]
+
+    def logits(self, states: Mapping[int, ArrayLike]) -> Floats:
+        each = zip(self.layers, self.weight, strict=True)
+        return sum((np.asarray(states[layer], np.float32) @ weight for layer, weight in each), self.bias)
+
+    def fault(self) -> str | None:
+        return misfit({"weight": self.weight, "bias": self.bias}, [(len(self.layers), self.weight.shape[-1]), (1,)])

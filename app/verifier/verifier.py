@@ -1,151 +1,126 @@
-"""A trained verifier, and the folder that a server finds them in. Needs only numpy and safetensors."""
+"""A trained verifier: a scorer, the recipe that its answers are asked by, and the policy that decides on them."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
 from safetensors import SafetensorError
 
+from ..answer.candidate import Candidate
+from ..answer.fitting import reweighed
 from ..answer.guarantee import Guarantee
 from ..answer.policy import Policy
-from ..api.schemas import Position
-from ..core.errors import InvalidInput, NotFound, one_line
+from ..answer.pruning import Pruning
+from ..answer.signals import Signals
+from ..core.errors import InvalidInput, one_line
 from ..core.files import atomic_write
-from ..store.states import Origin, StateStore, kept_tokens
-from .file import FORMAT, pack, unpack
-from .heads import Familiarity, Floats, Head, sigmoid
-from .probes import Readout, linear_head, linear_parts, running_copy
-from .pruning import Pruning
+from ..data.question import Question
+from ..grading.declining import declines
+from ..grading.grader import Grader
+from .file import FORMAT, checksum, pack, unpack
 from .recipe import Recipe, Subject
-from .running import RunningHead
+from .scorer import Scorer
+from .seen import Seen
 
-FOLDER, WEIGHTS = "verifiers", "verifier.safetensors"
-NO_RUNNING_HEAD = "has no running head: train it on a store that was collected with position all"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+WEIGHTS = "verifier.safetensors"
+DecidingMode = Literal["answer", "check"]
 _MODELS: dict[str, type[BaseModel]] = {"recipe": Recipe, "policy": Policy, "guarantee": Guarantee, "pruning": Pruning}
-_DESCRIBED = ("model", "fingerprint", "dtype", "layer", "position", "final_norm", "trained_on", "quality")
-
-
-def check_name(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise InvalidInput(
-            f"{name!a:.80} is no verifier name: use 1 to 64 letters, digits, '.', '_' or '-', from a letter or digit on"
-        )
-    return name
+_DESCRIBED = ("version", "model", "fingerprint", "dtype", "layer", "position", "final_norm", "trained_on", "quality")
+_DECIDING = ("head", "familiarity", "across", "promise", "running", "dtype", "policy", "guarantee")
 
 
 @dataclass(frozen=True, eq=False)
-class Verifier:
-    """A file of version 1 has none of the optional parts."""
+class Verifier(Scorer):
+    """A file of format version 1 has none of the optional parts."""
 
-    head: Head | Readout
-    layer: int  # as transformers' hidden_states, never negative
-    position: Position
-    final_norm: bool
-    dtype: str
-    fingerprint: str
-    model: str  # for messages only
     recipe: Recipe | None = None
     trained_on: Subject | None = None
-    familiarity: Familiarity | None = None
     policy: Policy | None = None  # only with a recipe, and where it was trained on answers to questions
-    promise: Head | None = None  # reads the last layer at the prompt's end: will any sample be right?
     guarantee: Guarantee | None = None
     quality: dict[str, Any] | None = None  # as measured on the test split
-    running: RunningHead | None = None
-    pruning: Pruning | None = None
-
-    @classmethod
-    def from_linear(
-        cls,
-        weight: ArrayLike,
-        bias: ArrayLike = 0.0,
-        *,
-        like: Any,
-        layer: int = -1,
-        classes: ArrayLike | None = None,
-        regression: bool = False,
-        running: bool = False,
-    ) -> Self:
-        """A probe on raw states. `like` is the store, client result or reply that such states came in."""
-        origin, head = _origin(like), linear_head(weight, bias, classes, regression)
-        if not -origin.layer - 1 <= layer <= origin.layer:
-            raise InvalidInput(f"The layer {layer} is outside this model's {-origin.layer - 1} to {origin.layer}")
-        layer %= origin.layer + 1
-        own = running_copy(head, layer, origin.position) if running else None
-        return cls(head, layer, **origin.model_dump(exclude={"layer"}), running=own)
-
-    @classmethod
-    def from_sklearn(cls, estimator: Any, *, like: Any, layer: int = -1, running: bool = False) -> Self:
-        """A fitted linear model, alone or behind scalers or PCA. With two classes it scores the second."""
-        return cls.from_linear(**linear_parts(estimator), like=like, layer=layer, running=running)
+    seen: Seen | None = None
+    version: int = 1  # among those of its name
 
     @property
-    def classes(self) -> list[str] | None:
-        return self.head.classes if isinstance(self.head, Readout) else None
-
-    def score(self, states: ArrayLike | StateStore) -> NDArray[np.float64]:
-        """For a store's rows, or for `[rows, width]` states of this layer and position.
-
-        A probability per row; or from a probe, a number, or a probability for each of its `classes`.
-        """
-        if isinstance(self.head, Readout):
-            return self.head.outputs(self._own(states))
-        if self.running and isinstance(states, StateStore) and (self.running.decides or self._has_tokens(states)):
-            return np.array([each[-1] if len(each) else 0 for each in self.token_scores(states)])
-        if self.running and self.running.decides:
-            raise InvalidInput("This verifier reads every token: give score a store, or use score_tokens")
-        return sigmoid(self.head.logits(self._own(states)))
-
-    def token_scores(self, store: StateStore, rows: Iterable[int] | None = None) -> list[NDArray[np.float64]]:
-        """For each row, the score after each token that the store keeps of it."""
-        running, offsets = self._running(), store.token_offsets
-        self._check_origin(store, position="final")
-        if not self._has_tokens(store):
-            raise InvalidInput(
-                f"The verifier reads the layers {running.layers} with every {running.every}, "
-                f"and {store.path} holds {store.layers} with every {store.manifest.every}"
-            )
-        tokens = {layer: np.asarray(store.tokens(layer)) for layer in {*running.layers, self.layer}}
-        return [
-            self._scored(
-                {layer: states[offsets[row] : offsets[row + 1]] for layer, states in tokens.items()},
-                kept_tokens(store.samples[row].n_tokens, store.manifest.every),
-                not store.samples[row].hit_cap,
-            )
-            for row in (range(len(store)) if rows is None else rows)
-        ]
-
-    def score_tokens(self, states: Mapping[int, ArrayLike], finished: bool = True) -> NDArray[np.float64]:
-        """The score after each token of one answer, from its `[tokens, width]` states by layer."""
-        if missing := {*self._running().layers, self.layer} - states.keys():
-            raise InvalidInput(f"The verifier also reads the layers {sorted(missing)}")
-        arrays = {layer: self._own(np.asarray(each)) for layer, each in states.items()}
-        return self._scored(arrays, list(range(1, len(arrays[self.layer]) + 1)), finished)
-
-    def unfamiliar(self, states: ArrayLike | StateStore) -> NDArray[np.bool_] | None:
-        """Which states are unlike those it was trained on."""
-        if self.familiarity is None:
+    def mode(self) -> DecidingMode | None:
+        """The one that its policy was fitted and calibrated for."""
+        if not (self.recipe and self.policy):
             return None
-        return self.familiarity.distances(self.head.standardised(self._own(states))) > self.familiarity.limit
+        return "check" if self.trained_on == "supplied answers" else "answer"
 
-    def check_fits(self, store: StateStore) -> None:
-        """Raises what `score` would, and reads no states."""
-        if self.running and (self.running.decides or self._has_tokens(store)):
-            self.token_scores(store, rows=[])
+    def policy_for(self, mode: DecidingMode) -> Policy:
+        if not (self.recipe and self.policy):
+            cause = "was not trained on answers to questions" if self.recipe else "has no recipe"
+            remedy = "" if self.recipe else "; train it again from a store that collect made"
+            raise InvalidInput(f"The verifier {cause}, so it has no {mode} mode{remedy}", "parameters.verifier")
+        if mode == "answer":
+            return self.policy if self.mode == "answer" else Policy(n=self.recipe.n)
+        if self.mode != "check":
+            raise InvalidInput(
+                "The verifier was trained on this model's own answers, and cannot check another's: train one on rows "
+                "of question, answer and label",
+                "parameters.verifier",
+            )
+        return self.policy.model_copy(update={"n": 1, "greedy": False})
+
+    def threshold(self, accuracy: float | None, mode: DecidingMode = "answer") -> float | None:
+        """The confidence from which its calibration keeps this accuracy."""
+        if accuracy is None:
+            return None
+        if self.guarantee and mode == self.mode:
+            return self.guarantee.threshold(accuracy)
+        if mode == "answer":
+            needed = "answers that the model generated; collect questions with reference answers"
         else:
-            self._check_origin(store)
-            store.file(self.layer)
+            needed = "supplied answers; train it on rows of question, answer and label"
+        remedy = ", or review some of its answers" if mode == self.mode else ""
+        cause = f"none can be promised, since the verifier was not calibrated on {needed}{remedy}"
+        raise InvalidInput(cause, "parameters.accuracy")
+
+    def candidate(
+        self,
+        question: Question,
+        earlier: Sequence[Candidate],
+        *,
+        text: str,
+        score: float | None,
+        logprob: float,
+        tokens: int,
+        states: Mapping[int, ArrayLike],
+        prompt_state: ArrayLike | None = None,
+    ) -> Candidate:
+        """One answer, less its reasoning, for a `Decider`. `states` has a `[width]` vector for each of `layers`."""
+        if score is None:
+            return Candidate("", None, logprob, tokens, readings=self._read({}, prompt_state))
+        if self.policy and self.policy.by_words:
+            key, declined = self._grader.key(text, replace(question, choices=None)), False
+        else:
+            before = [(each.text, each.key) for each in earlier if each.score is not None]
+            key, declined = self._grader.key(text, question, before), self.mode == "answer" and declines(text)
+        flags = self.unfamiliar(np.asarray(states[self.layer])[None])
+        unfamiliar = flags is not None and bool(flags[0])
+        return Candidate(key, score, logprob, tokens, unfamiliar, declined, self._read(states, prompt_state), text)
+
+    def reweighed(self, labelled: Sequence[tuple[Signals, bool]]) -> Self:
+        """With its confidence fitted to labelled decisions. No level holds for the new confidence."""
+        assert self.policy
+        return replace(self, policy=reweighed(self.policy, labelled), guarantee=None, quality=None)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides. Two verifiers with one digest give the same decisions on the same answers."""
+        return checksum(self._values(_DECIDING, exclude_defaults=True))
 
     def describe(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in _DESCRIBED},
             "recipe": self.recipe and self.recipe.model_dump(mode="json"),
+            "mode": self.mode,
             "samples": self.policy and self.policy.n,
             "classes": self.classes,
             "token_scores": self.running is not None,
@@ -155,8 +130,8 @@ class Verifier:
 
     def to_bytes(self) -> bytes:
         """One file holds all of it, so that one rename replaces it."""
-        present = {name: value for name, value in vars(self).items() if value is not None}
-        return pack(present | {name: present[name].model_dump(mode="json") for name in _MODELS if name in present})
+        values = self._values([field.name for field in fields(self)])
+        return pack({"number" if name == "version" else name: value for name, value in values.items()})
 
     def save(self, folder: str | Path) -> None:
         """A server finds it as `<data_dir>/verifiers/<name>`."""
@@ -168,6 +143,7 @@ class Verifier:
         path = Path(folder) / WEIGHTS
         try:
             values = unpack(path)
+            values["version"] = values.pop("number", 1)
             if unknown := values.keys() - {field.name for field in fields(cls)}:
                 raise InvalidInput(f"{path} has {min(unknown)}, which is new to this lasttoken: upgrade it")
             values |= {name: kind.model_validate(values[name]) for name, kind in _MODELS.items() if name in values}
@@ -177,77 +153,28 @@ class Verifier:
         except (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise InvalidInput(f"{path} is not a {FORMAT}, or is damaged: {one_line(error)}") from None
 
-    def _running(self) -> RunningHead:
-        if self.running is None:
-            raise InvalidInput(f"This verifier {NO_RUNNING_HEAD}")
-        return self.running
+    @cached_property
+    def _grader(self) -> Grader:
+        assert self.recipe
+        return Grader(self.recipe.grading, entailment_model=self.recipe.entailment_model)
 
-    def _has_tokens(self, store: StateStore) -> bool:
-        running, every = self._running(), store.manifest.every
-        return bool(every) and running.every % every == 0 and {*running.layers, self.layer} <= set(store.layers)
+    def _read(self, states: Mapping[int, ArrayLike], prompt_state: ArrayLike | None) -> dict[str, float]:
+        rows = {layer: np.asarray(state)[None] for layer, state in states.items()}
+        readings = self.readings(rows, None if prompt_state is None else np.asarray(prompt_state)[None])
+        return {name: float(logits[0]) for name, logits in readings.items()}
 
-    def _scored(self, states: Mapping[int, Floats], counts: list[int], finished: bool) -> NDArray[np.float64]:
-        assert isinstance(self.head, Head)
-        if not counts:
-            return np.zeros(0)
-        running, last = self._running(), states[self.layer]
-        pools = running.pool(running.read(states), counts)[0]
-        logits = running.logits(pools, counts)
-        if finished:
-            state = last.mean(0, np.float64, keepdims=True) if self.position == "mean" else last[-1:]
-            logits[-1] = running.final_logit(pools[-1], self.head.logits(state)[0])
-        return sigmoid(logits)
-
-    def _check_origin(self, store: StateStore, **changes: Any) -> None:
-        own = {name: getattr(self, name) for name in ("model", "fingerprint", "position", "final_norm")}
-        if difference := store.origin.model_copy(update=own | changes).differs_from(store.origin):
-            raise InvalidInput(f"The verifier cannot score {store.path}: they have {difference}")
-
-    def _own(self, states: ArrayLike | StateStore) -> Floats:
-        """A store's array knows its file, so `store.hidden` stands for its store and is not taken for this layer."""
-        file = Path(getattr(states, "filename", None) or "")
-        if isinstance(states, np.memmap) and file.match("layer_*.f??") and file.stem != f"layer_{self.layer}":
-            store = StateStore(file.parent)
-            if (states.shape, states.strides) != (store.hidden.shape, store.hidden.strides):
-                raise InvalidInput(f"These rows are of {file.name}, and the verifier reads store.layer({self.layer})")
-            states = store
-        if isinstance(states, StateStore):
-            self._check_origin(states)
-            states = states.layer(self.layer)
-        array = np.asarray(states, np.float32)
-        if array.shape[-1:] != self.head.mean.shape:
-            raise InvalidInput(f"The verifier reads states of width {self.head.mean.size}, and got {array.shape}")
-        return array
+    def _values(self, names: Sequence[str], exclude_defaults: bool = False) -> dict[str, Any]:
+        return {
+            name: value.model_dump(mode="json", exclude_defaults=exclude_defaults) if name in _MODELS else value
+            for name in names
+            if (value := getattr(self, name)) is not None
+        }
 
 
-def _origin(like: Any) -> Origin:
-    if isinstance(like, StateStore):
-        return like.origin
-    values = like if isinstance(like, Mapping) else getattr(like, "__dict__", {})
-    if not values.keys() >= Origin.model_fields.keys():
-        raise InvalidInput(f"like must be a StateStore, a client's Result or a reply, not this {type(like).__name__}")
-    return Origin.model_validate({**values, "position": "final"} if values["position"] == "all" else values)
+def __getattr__(name: str) -> Any:
+    """These have moved. It goes once their callers have switched."""
+    from . import scorer, versions
 
-
-class Verifiers:
-    """`<folder>/<name>/`, read again whenever its file was replaced. Safe to share between threads."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._loaded: dict[str, tuple[tuple[int, ...], Verifier]] = {}
-
-    def names(self) -> list[str]:
-        return sorted(
-            path.parent.name for path in self.folder.glob(f"*/{WEIGHTS}") if _NAME.fullmatch(path.parent.name)
-        )
-
-    def get(self, name: str) -> Verifier:
-        try:
-            status = (self.folder / check_name(name) / WEIGHTS).stat()
-        except (FileNotFoundError, NotADirectoryError):
-            raise NotFound(f"No verifier is named {name}; there are: {', '.join(self.names()) or 'none'}") from None
-        stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
-        loaded = self._loaded.get(name)
-        if loaded is None or loaded[0] != stamp:
-            loaded = self._loaded[name] = (stamp, Verifier.load(self.folder / name))
-        return loaded[1]
+    if name in ("FOLDER", "Verifiers", "check_name", "NO_RUNNING_HEAD"):
+        return getattr(scorer if name == "NO_RUNNING_HEAD" else versions, name)
+    raise AttributeError(name)

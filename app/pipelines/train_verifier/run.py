@@ -1,11 +1,7 @@
 import json
-from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from ...answer.fitting import with_policy
-from ...core.files import atomic_path
 from ...evaluation.page import render
 from ...evaluation.pages import render_page
 from ...evaluation.report import evaluate, quality, summary
@@ -13,18 +9,17 @@ from ...evaluation.token_report import add_tokens
 from ...store.states import StateStore
 from ...training.trainer import Trainer
 from ...verifier.fit.dataset import LabelledStates
-from ...verifier.fit.running import with_running_head
-from ...verifier.fit.selection import select
 from ...verifier.fit.targets import Targets, train_probe
-from ...verifier.fit.tokens import has_tokens
-from ...verifier.verifier import WEIGHTS, Verifier
-from ..context import Context, Result, process_rank
+from ...verifier.fit.training import train
+from ...verifier.verifier import Verifier
+from ...verifier.versions import LIVE_FILES, Versions
+from ..context import Context, JobResult, process_rank
 from ..training_status import status_callback
+from .probe_report import probe_report
 from .settings import TrainVerifierSettings
 
 
-def run(settings: TrainVerifierSettings, context: Context) -> Result:
-    folder = settings.folder(context.data_dir)
+def run(settings: TrainVerifierSettings, context: Context) -> JobResult:
     stores = [StateStore(path) for path in dict.fromkeys(settings.store)]
     if any(sample.target is not None for store in stores for sample in store):
         return _probe(settings, stores, context)
@@ -32,54 +27,48 @@ def run(settings: TrainVerifierSettings, context: Context) -> Result:
 
     def prepare(trainer: Trainer) -> None:
         trainer.callbacks.append(status_callback(context))
-        if settings.overwrite or not context.resume:
-            trainer.discard_checkpoints(keep_resumable=context.resume)
+        trainer.discard_checkpoints(keep_resumable=context.resume)
 
-    config = settings.trainer_config(folder / "checkpoints")
-    selection = select(
-        data,
-        config,
-        on_layer=lambda done: context.progress(done, len(data.layers), "layers"),
-        prepare=prepare,
+    config = settings.trainer_config(settings.folder(context.data_dir) / "checkpoints")
+    trained = train(
+        data, config, settings.budget, lambda done: context.progress(done, len(data.layers), "layers"), prepare
     )
-    verifier, contest = selection.verifier, None
-    if has_tokens(data):
-        verifier, contest = with_running_head(data, selection, config, prepare)
     if process_rank():
-        return Result([])
-
-    verifier = with_policy(verifier, data, settings.seed)
-    report = evaluate(data, replace(selection, verifier=verifier), settings.seed)
-    if contest:
-        add_tokens(report, data, verifier, contest, settings.seed)
-    elif any(store.manifest.every for store in stores):
-        report["findings"].append("The stores do not keep the same tokens, so the verifier has no running head.")
+        return JobResult([])
+    assert trained.selection
+    verifier = trained.verifier
+    report = evaluate(data, replace(trained.selection, verifier=verifier), settings.seed)
+    if trained.contest:
+        add_tokens(report, data, verifier, trained.contest, settings.seed)
     report |= _about(settings)
-    return Result(_save(folder, replace(verifier, quality=quality(report)), report, render(report)), summary(report))
+    return _save(settings, context, replace(verifier, quality=quality(report)), report, render(report), summary(report))
 
 
-def _probe(settings: TrainVerifierSettings, stores: list[StateStore], context: Context) -> Result:
+def _probe(settings: TrainVerifierSettings, stores: list[StateStore], context: Context) -> JobResult:
     if process_rank():
-        return Result([])
+        return JobResult([])
     data = Targets(stores, settings.val_split, settings.test_split, settings.seed)
-    verifier, report = train_probe(data, settings.seed, lambda done: context.progress(done, len(data.layers), "layers"))
-    whole = report | _about(settings)
-    outputs = _save(settings.folder(context.data_dir), verifier, whole, render_page("probe", whole))
-    return Result(outputs, {name: report[name] for name in ("verdict", "verifier", "test", "baselines")})
+    verifier, losses = train_probe(data, lambda done: context.progress(done, len(data.layers), "layers"))
+    report = probe_report(data, verifier, data.states(verifier.layer)[data.test], settings.seed) | _about(settings)
+    report["validation"] = {"layers": [{"layer": layer, "loss": loss} for layer, loss in losses.items()]}
+    verifier = replace(verifier, quality={"verdict": report["verdict"], **report["test"]})
+    short = {name: report[name] for name in ("verdict", "verifier", "test", "baselines")}
+    return _save(settings, context, verifier, report, render_page("probe", report), short)
 
 
 def _about(settings: TrainVerifierSettings) -> dict[str, Any]:
     return {"name": settings.name, "settings": settings.model_dump(mode="json", exclude={"store", "name", "overwrite"})}
 
 
-def _save(folder: Path, verifier: Verifier, report: dict[str, Any], page: str) -> list[Path]:
-    """All are written before any is renamed, and the first, which is what a server reads, is renamed last."""
-    contents = {
-        folder / WEIGHTS: verifier.to_bytes(),
-        folder / "report.json": json.dumps(report, indent=1, allow_nan=False).encode(),
-        folder / "report.html": page.encode(),
-    }
-    with ExitStack() as renames:
-        for path, content in contents.items():
-            renames.enter_context(atomic_path(path)).write_bytes(content)
-    return list(contents)
+def _save(
+    settings: TrainVerifierSettings,
+    context: Context,
+    verifier: Verifier,
+    report: dict[str, Any],
+    page: str,
+    short: dict[str, Any],
+) -> JobResult:
+    versions = Versions(settings.folder(context.data_dir))
+    files = {"report.json": json.dumps(report, indent=1, allow_nan=False).encode(), "report.html": page.encode()}
+    versions.promote(versions.add(verifier, files))
+    return JobResult([versions.folder / name for name in LIVE_FILES], short)

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from ...evaluation.metrics import Array
+from ...answer.arrays import Array
 
 _KNOTS = 16
 

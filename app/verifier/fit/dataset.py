@@ -1,116 +1,112 @@
-"""Labelled states from one or more stores. One layer is in memory at a time."""
+"""Labelled states, split for training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...answer.questions import QuestionSplits, find_questions
 from ...core.errors import InvalidInput
-from ...store.states import PROMPT, Sample, StateStore, common_layers
-from ..recipe import Recipe, Subject
-from .splits import merged_groups, split_by_group
+from ...store.sample import Sample
+from ...store.states import StateStore
+from ..seen import Seen, digests
+from .answered import AnsweredStates, Source
+from .questions import Asked, QuestionSplits, label_by_agreement, one_copy_each
+from .splits import split_by_group, split_unseen
 
-Source = int | Literal["prompt"]
+FEW_JUDGED = 50  # questions, which could neither choose nor certify anything
+ENOUGH_JUDGED = 500  # questions, beside which agreement teaches nothing
+HELD_FOR_REVIEW = 0.4
 
 
 @dataclass(frozen=True)
 class Split:
-    rows: NDArray[np.int64]  # ascending, counted through all the stores
+    rows: NDArray[np.int64]  # counted through all the stores
     samples: list[Sample]
     labels: NDArray[np.float32]
-    groups: NDArray[np.int64]  # numbered from 0: the answers to one question, among which best-of-n picks
-    clusters: NDArray[np.int64]  # numbered from 0: merged groups, which splits and the bootstrap keep whole
+    questions: NDArray[np.int64]  # numbered from 0: the answers to one question, among which best-of-n picks
+    groups: NDArray[np.int64]  # numbered from 0: what splits and the bootstrap keep whole
 
 
-class LabelledStates:
-    """Raises `InvalidInput` for stores that no verifier can be trained on."""
+class LabelledStates(AnsweredStates):
+    """Only one copy of each judged question under the recipe is held out. Any other labelled row can only train.
+
+    It is `weak` where too few were judged: then made labels stand in for real ones, and nothing can be promised.
+    With `seen` it is split for calibrating that verifier again. Raises `InvalidInput` for stores that will not do.
+    """
 
     def __init__(
-        self, stores: Sequence[StateStore], val_split: float, test_split: float, seed: int, calibration_split: float = 0
+        self,
+        stores: Sequence[StateStore],
+        val_split: float,
+        test_split: float,
+        seed: int,
+        calibration_split: float = 0,
+        seen: Seen | None = None,
     ) -> None:
-        self.stores = stores
-        self.origin = stores[0].origin
-        self.layers = common_layers(stores)
-        self.samples = [sample for store in stores for sample in store]
-        self.has_prompts = all(PROMPT in store.manifest.files for store in stores) and all(
-            sample.question is not None for sample in self.samples
-        )
+        super().__init__(stores)
+        held = self._judged()
+        others = len(self.asked) - len(held)
+        self.weak = len(held) < min(FEW_JUDGED, others)
+        if self.mode == "answer" and others and len(held) < ENOUGH_JUDGED:
+            self._label_the_rest(held)
+        if self.weak:
+            held, calibration_split = self.asked, max(calibration_split, HELD_FOR_REVIEW - test_split)
+        held = one_copy_each(held, seed)
+
         labels = np.array([sample.label for sample in self.samples], dtype=np.float32)
-        clusters = merged_groups(self.samples)
-        store_of_row = np.repeat(np.arange(len(stores)), [len(store) for store in stores])
-        self.recipe = shared_recipe(stores)
-        asked = find_questions(stores, self.samples, self.recipe, clusters)
-        self.subject = subject_of(self.samples, generated=bool(asked))
-        parts = split_by_group(clusters, labels, val_split, test_split, seed, calibration_split if asked else 0)
-        part_of_row = np.zeros(len(labels), int)
-        for number, rows in enumerate(parts):
-            part_of_row[rows] = number
-        self.questions = QuestionSplits(
-            *([each for each in asked if part_of_row[each.rows[0]] == number] for number in range(len(parts)))
-        )
+        rows = np.array([row for each in held for row in each.rows] if self.mode else range(len(labels)), int)
+        groups = [self.groups[row] for row in rows]
+        if seen:
+            parts = split_unseen(groups, *self._among(seen, groups), val_split, test_split, seed)
+        else:
+            share = calibration_split if self.mode else 0
+            parts = split_by_group(groups, labels[rows], val_split, test_split, seed, share)
+        part_of = {groups[at]: number for number, part in enumerate(parts) for at in part}
+        self.questions = QuestionSplits(*([each for each in held if part_of[each.group] == at] for at in range(4)))
+        self._part = np.array([part_of.get(group, 0) for group in self.groups])
         self.train, self.validation, self.test = (
-            Split(
-                rows,
-                [self.samples[row] for row in rows],
-                labels[rows],
-                _numbered([f"{store_of_row[row]} {self.samples[row].group}" for row in rows]),
-                _numbered([clusters[row] for row in rows]),
-            )
-            for rows in (part[~np.isnan(labels[part])] for part in parts[:3])
+            self._split(part[~np.isnan(labels[part])], labels)
+            for part in (np.flatnonzero(self._part == 0), rows[parts[1]], rows[parts[2]])
         )
-        self.greedy_stores = [greedy for store in stores if asked and (greedy := store.greedy)]
-        for store in (*stores, *self.greedy_stores):
-            for layer in self.layers:
-                check_states(store, layer)
-            if self.has_prompts:
-                check_states(store, "prompt")
+        self.check()
 
     def states(self, source: Source, split: Split) -> NDArray[np.float32]:
         return self.states_at(source, split.rows)
 
-    def states_at(self, source: Source, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        """A copy. The files are mapped only meanwhile, so their pages do not add up in this process.
+    def seen(self) -> Seen:
+        alike = digests(self.likenesses)
+        return Seen(np.unique(alike[self.train.rows]), np.unique(alike[self._part == 1]))
 
-        Rows are counted through the stores, and on through their stores of greedy answers.
-        """
-        states, start = np.empty((len(rows), self.stores[0].manifest.width), np.float32), 0
-        for store in (*self.stores, *self.greedy_stores):
-            inside = (rows >= start) & (rows < start + len(store))
-            states[inside] = _mapped(store, source)[rows[inside] - start]
-            start += len(store)
-        return states
+    def _judged(self) -> list[Asked]:
+        """A question whose answers were all cut off is one that the model failed, where the others were judged."""
+        judged = [each for each in self.asked if each.is_judged]
+        return judged if any(one.label is not None for each in judged for one in each.answers) else []
 
+    def _label_the_rest(self, judged: Sequence[Asked]) -> None:
+        taken = {each.rows[0] for each in judged}
+        rest = [each for each in self.asked if each.rows[0] not in taken]
+        if self.weak and len(rest[0].all_answers) < 2:
+            raise InvalidInput(
+                "The answers have no labels, and with one to each question there is no agreement to learn from: "
+                "collect them with n of 4 or more"
+            )
+        label_by_agreement(rest)
 
-def shared_recipe(stores: Sequence[StateStore]) -> Recipe | None:
-    """Stores that differ in more than their number of samples have none."""
-    found = [Recipe.among(store.manifest.settings) for store in stores]
-    recipes = [each.model_copy(update={"temperature": each.sampling_temperature}) for each in found if each]
-    if len(recipes) < len(stores) or len({each.model_dump_json(exclude={"n"}) for each in recipes}) > 1:
-        return None
-    return min(recipes, key=lambda each: each.n)
+    def _among(self, seen: Seen, groups: Sequence[str]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """For each of these, whether any of its rows trained the verifier, and whether any validated it."""
+        alike, of_row = digests(self.likenesses), np.array(self.groups, object)
+        trained, validated = (set(of_row[np.isin(alike, each)]) for each in (seen.trained, seen.validated))
+        return np.array([each in trained for each in groups]), np.array([each in validated for each in groups])
 
-
-def subject_of(samples: Sequence[Sample], generated: bool) -> Subject:
-    if all(sample.question is None for sample in samples):
-        return "texts"
-    return "generated answers" if generated else "supplied answers"
-
-
-def _mapped(store: StateStore, source: Source) -> NDArray[np.float32]:
-    return np.asarray(store.prompt_hidden if source == "prompt" else store.layer(source))
-
-
-def check_states(store: StateStore, source: Source) -> None:
-    name = PROMPT if source == "prompt" else store.file(source)
-    if len(bad := np.flatnonzero(~np.isfinite(_mapped(store, source)).all(axis=1))):
-        raise InvalidInput(
-            f"{store.path / name} has non-finite states in {len(bad)} rows, first in row {bad[0]} "
-            f"(id {store.samples[bad[0]].id})"
-        )
-    store.verify(name)
+    def _split(self, rows: NDArray[np.int64], labels: NDArray[np.float32]) -> Split:
+        """Rows are ordered by their content, so that the order of a file changes no fit."""
+        samples = self.samples
+        rows = np.array(sorted(rows, key=lambda row: (self.groups[row], self.keys[row], samples[row].text)), int)
+        # Texts answer no question: those of a group are rivals, as in a minimal pair.
+        questions = [samples[row].group if samples[row].question is None else self.keys[row] for row in rows]
+        groups = [self.groups[row] for row in rows]
+        return Split(rows, [samples[row] for row in rows], labels[rows], _numbered(questions), _numbered(groups))
 
 
 def _numbered(names: list[str]) -> NDArray[np.int64]:

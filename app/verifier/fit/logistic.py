@@ -6,15 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import expit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from ...evaluation.metrics import Array, auroc
+from ...answer.arrays import Array
 from ..heads import Head
+from .ranking import auroc
 
 PLAIN_C = 1.0
 _STATE_CS = (1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 1.0)
@@ -62,17 +61,13 @@ def calibrated(head: Head, states: Array, labels: Array) -> Head:
 
 
 def platt(logits: Array, labels: Array) -> tuple[float, float]:
-    """A factor and an offset. Soft targets keep them finite where the classes separate."""
+    """A factor and an offset. Platt's soft targets keep them finite where the classes separate."""
     logits = logits.astype(np.float64)
     centre, spread = logits.mean(), logits.std() or 1.0
-    standard = (logits - centre) / spread
     right, wrong = float(labels.sum()), float((1 - labels).sum())
     targets = np.where(labels == 1, (right + 1) / (right + 2), 1 / (wrong + 2))
-
-    def loss_and_gradient(line: Array) -> tuple[float, Array]:
-        scaled = line[0] * standard + line[1]
-        error = expit(scaled) - targets
-        return (np.logaddexp(0, scaled) - targets * scaled).mean(), np.array([(error * standard).mean(), error.mean()])
-
-    slope, offset = minimize(loss_and_gradient, [1, 0], jac=True, bounds=[(_LEAST_SLOPE, None), (None, None)]).x
-    return float(slope / spread), float(offset - centre * slope / spread)
+    twice = np.tile((logits - centre) / spread, 2)[:, None]
+    model = LogisticRegression(C=np.inf, tol=1e-6)
+    model.fit(twice, np.repeat([1, 0], len(labels)), np.append(targets, 1 - targets))
+    slope = max(float(model.coef_[0, 0]), _LEAST_SLOPE)  # a head is never turned round
+    return float(slope / spread), float(model.intercept_[0] - centre * slope / spread)

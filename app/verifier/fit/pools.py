@@ -7,10 +7,11 @@ from typing import Self
 import numpy as np
 import torch
 
-from ...evaluation.metrics import Array, auroc
+from ...answer.arrays import Array
 from ..heads import Floats, Head
 from ..running import Pooling, RunningHead
 from .logistic import platt, tuned_head
+from .ranking import auroc
 from .tokens import TokenStates
 
 _LAYER_COUNTS = (1, 3, 6)

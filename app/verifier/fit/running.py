@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...evaluation.metrics import Array, auroc
+from ...answer.arrays import Array
+from ...answer.horizon import fit_pruning
 from ...training.config import TrainerConfig
 from ...training.data import TensorRows
 from ...training.trainer import Trainer
@@ -15,10 +16,10 @@ from ..running import GATED, Pooling, RunningHead
 from ..verifier import Verifier
 from .by_length import LengthLines, fit_by_length
 from .dataset import LabelledStates, Split
-from .horizon import fit_pruning
 from .logistic import platt
 from .pool_network import PoolNetwork
 from .pools import Pool, across_layers, assemble, fit_layers, pooled
+from .ranking import auroc
 from .selection import Selection, curves
 from .tokens import VALUES_AT_ONCE, TokenStates
 
@@ -110,7 +111,7 @@ def _train(
     prepare: Callable[[Trainer], object],
 ) -> dict[str, Any]:
     def rows(split: Split) -> TensorRows:
-        columns = {"row": split.rows, "label": split.labels, "group": split.groups}
+        columns = {"row": split.rows, "label": split.labels, "group": split.questions}
         return TensorRows(**{name: torch.from_numpy(column) for name, column in columns.items()})
 
     row_values = tokens.sizes[data.train.rows].mean() * tokens.width * len(network.layers)

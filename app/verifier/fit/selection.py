@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...evaluation.metrics import auroc
 from ...training.config import TrainerConfig
 from ...training.data import TensorRows
 from ...training.trainer import Trainer
-from ..heads import Head
+from ..heads import Head, LayersHead
 from ..verifier import Verifier
 from .dataset import LabelledStates, Split
 from .familiarity import fit_familiarity
 from .logistic import PLAIN_C, calibrated, logistic_heads, tuned_head
 from .network import VerifierNetwork
+from .pools import across_layers
+from .ranking import auroc
 
 UNITS = {"linear": 0, "mlp": 64}
 DROPOUT = 0.1
@@ -24,7 +25,7 @@ _CURVE_POINTS = 100
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Contender:
     name: str
     layer: int
     head: Head
@@ -36,10 +37,10 @@ class Candidate:
 @dataclass(frozen=True)
 class Selection:
     verifier: Verifier
-    chosen: Candidate
-    plain: Candidate
-    candidates: list[Candidate]
-    by_layer: list[Candidate]
+    chosen: Contender
+    plain: Contender
+    candidates: list[Contender]
+    by_layer: list[Contender]
     head: Head  # the chosen one's, calibrated
 
     @property
@@ -54,12 +55,12 @@ def select(
     prepare: Callable[[Trainer], object] = lambda trainer: None,
 ) -> Selection:
     """A logistic regression on each layer finds the best, and the loop trains each head on from there."""
-    by_layer: list[Candidate] = []
+    by_layer: list[Contender] = []
     for layer in data.layers:
         on_layer(len(by_layer))
         train, validation = data.states(layer, data.train), data.states(layer, data.validation)
         tuned = tuned_head(train, data.train.labels, validation, data.validation.labels)
-        by_layer.append(Candidate("tuned_logistic_regression", layer, *tuned))
+        by_layer.append(Contender("tuned_logistic_regression", layer, *tuned))
     start = max(by_layer, key=lambda candidate: candidate.auroc)
     plain = _plain(data)
     candidates = [plain, start, *(_trained(name, start, data, config, prepare) for name in UNITS)]
@@ -73,19 +74,28 @@ def select(
         recipe=data.recipe,
         trained_on=data.subject if data.recipe else None,
         familiarity=fit_familiarity(known, held),
+        across=_across(by_layer, data) if data.mode else None,
     )
     return Selection(verifier, chosen, plain, candidates, by_layer, head)
 
 
-def _plain(data: LabelledStates) -> Candidate:
+def _across(by_layer: list[Contender], data: LabelledStates) -> LayersHead | None:
+    held = data.validation
+    fitted = {each.layer: (each.head, each.head.logits(data.states(each.layer, held))) for each in by_layer}
+    pool = across_layers("last", fitted, held.labels)
+    weight = np.stack([each[:, 0] for each in pool.weights.values()])
+    return LayersHead(weight, pool.bias, list(pool.weights)) if len(weight) > 1 else None
+
+
+def _plain(data: LabelledStates) -> Contender:
     layer = data.origin.layer
     (head,) = logistic_heads(data.states(layer, data.train), data.train.labels, [PLAIN_C])
-    return Candidate("logistic_regression", layer, head, _validation_auroc(head, layer, data), PLAIN_C)
+    return Contender("logistic_regression", layer, head, _validation_auroc(head, layer, data), PLAIN_C)
 
 
 def _trained(
-    name: str, start: Candidate, data: LabelledStates, config: TrainerConfig, prepare: Callable[[Trainer], object]
-) -> Candidate:
+    name: str, start: Contender, data: LabelledStates, config: TrainerConfig, prepare: Callable[[Trainer], object]
+) -> Contender:
     network = VerifierNetwork(
         _calibrated(start, data), float(data.train.labels.mean()), UNITS[name], DROPOUT, config.seed
     )
@@ -95,7 +105,7 @@ def _trained(
     trainer.train()
     trainer.restore_best()
     head = network.head()
-    return Candidate(name, start.layer, head, _validation_auroc(head, start.layer, data), start.c, curves(trainer))
+    return Contender(name, start.layer, head, _validation_auroc(head, start.layer, data), start.c, curves(trainer))
 
 
 def curves(trainer: Trainer) -> dict[str, Any]:
@@ -113,12 +123,12 @@ def _rows(data: LabelledStates, layer: int, split: Split) -> TensorRows:
     return TensorRows(
         state=torch.from_numpy(data.states(layer, split)),
         label=torch.from_numpy(split.labels),
-        group=torch.from_numpy(split.groups),
+        group=torch.from_numpy(split.questions),
         length=torch.tensor([sample.n_tokens for sample in split.samples]),
     )
 
 
-def _calibrated(candidate: Candidate, data: LabelledStates) -> Head:
+def _calibrated(candidate: Contender, data: LabelledStates) -> Head:
     return calibrated(candidate.head, data.states(candidate.layer, data.validation), data.validation.labels)
 
 

@@ -9,17 +9,17 @@ import numpy as np
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
+from ...answer.arrays import Array
 from ...core.errors import InvalidInput
-from ...evaluation.metrics import Array, Bootstrap, with_interval
 from ...store.states import StateStore, common_layers
 from ..probes import Readout
 from ..verifier import Verifier
-from .dataset import check_states, shared_recipe, subject_of
+from .answered import check_states, main_recipe, subject_of
+from .copies import merged_groups
 from .familiarity import fit_familiarity
 from .logistic import fit_path
-from .splits import merged_groups, split_by_group
+from .splits import split_by_group
 
-FORMAT, VERSION = "lasttoken probe report", 1
 MOST_CLASSES = 1000
 _CS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _ALPHAS = (1e5, 1e4, 1e3, 1e2, 10, 1, 0.1)
@@ -67,8 +67,8 @@ class Targets:
         return np.array([each is not None and each < middle for each in self.values])
 
 
-def train_probe(data: Targets, seed: int, on_layer: Callable[[int], object]) -> tuple[Verifier, dict[str, Any]]:
-    """The verifier and its report."""
+def train_probe(data: Targets, on_layer: Callable[[int], object]) -> tuple[Verifier, dict[int, float]]:
+    """The verifier, and each layer's loss on validation."""
     fits: list[_Fit] = []
     for layer in data.layers:
         on_layer(len(fits))
@@ -77,9 +77,7 @@ def train_probe(data: Targets, seed: int, on_layer: Callable[[int], object]) -> 
         tried = (_Fit(head, layer, _losses(head, *held).mean()) for head in _heads(data, states[data.train]))
         fits.append(min(tried, key=lambda fit: fit.loss))
     best = min(fits, key=lambda fit: fit.loss)
-    states, recipe = data.states(best.layer), shared_recipe(data.stores)
-    report = _report(data, best, states[data.test], seed)
-    report["validation"] = {"layers": [{"layer": fit.layer, "loss": float(fit.loss)} for fit in fits]}
+    states, recipe = data.states(best.layer), main_recipe(data.stores, [store.samples for store in data.stores])[0]
     verifier = Verifier(
         best.head,
         best.layer,
@@ -87,9 +85,8 @@ def train_probe(data: Targets, seed: int, on_layer: Callable[[int], object]) -> 
         recipe=recipe,
         trained_on=subject_of(data.samples, generated=False) if recipe else None,
         familiarity=fit_familiarity(*(best.head.standardised(states[rows]) for rows in (data.train, data.validation))),
-        quality={"verdict": report["verdict"], **report["test"]},
     )
-    return verifier, report
+    return verifier, {fit.layer: float(fit.loss) for fit in fits}
 
 
 def _heads(data: Targets, states: Array) -> Iterator[Readout]:
@@ -120,34 +117,3 @@ def _losses(head: Readout, states: Array, targets: Array) -> Array:
         return np.square(outputs - targets.astype(float))
     chances = (outputs * (targets[:, None] == np.array(head.classes, object))).sum(1)
     return -np.log(np.maximum(chances, _LEAST_CHANCE))
-
-
-def _report(data: Targets, fit: _Fit, states: Array, seed: int) -> dict[str, Any]:
-    head, targets, known = fit.head, data.values[data.test], data.values[data.train]
-    clusters = np.unique(np.array(data.clusters, object)[data.test], return_inverse=True)[1]
-    bootstrap = Bootstrap(clusters, seed)
-
-    def mean(values: Array) -> Array:
-        return bootstrap.measure(lambda weights: float(np.average(values, weights=weights)))
-
-    if head.classes:
-        name, rival = "accuracy", "the commonest class"
-        own = mean(np.array(head.classes, object)[head.outputs(states).argmax(1)] == targets)
-        plain = mean(targets == Counter(known).most_common(1)[0][0])
-        lead, more = own - plain, with_interval("log_loss", mean(_losses(head, states, targets)))
-    else:
-        name, rival = "rmse", "the mean"
-        own = np.sqrt(mean(_losses(head, states, targets)))
-        plain = np.sqrt(mean(np.square(targets.astype(float) - known.mean())))
-        lead, more = plain - own, {}
-    baseline = with_interval(name, plain) | with_interval("lead", lead)
-    standing = "beats" if baseline["lead_interval"][0] > 0 else "is not clearly better than"
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "verdict": f"The probe {standing} always giving {rival}: {name} {own[0]:.3g} against {plain[0]:.3g}.",
-        "verifier": {"layer": fit.layer, "classes": head.classes},
-        "test": with_interval(name, own) | more,
-        "baselines": {"constant": baseline},
-        "data": {"train": len(known), "validation": len(data.validation), "test": len(targets)},
-    }

@@ -6,26 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...answer.questions import Question
+from ...answer.arrays import Array
+from ...answer.horizon import Trace
 from ...core.errors import InvalidInput
-from ...evaluation.metrics import Array, rows_by_group
 from ...store.states import kept_tokens
 from ..verifier import Verifier
-from .dataset import LabelledStates, Split
-from .horizon import Trace
+from .answered import AnsweredStates
+from .dataset import Split
+from .questions import Asked
+from .ranking import rows_by_group
 
 VALUES_AT_ONCE = 2**25
 
 
-def has_tokens(data: LabelledStates) -> bool:
+def has_tokens(data: AnsweredStates) -> bool:
     strides = {store.manifest.every for store in (*data.stores, *data.greedy_stores)}
     return len(strides) == 1 and 0 not in strides
 
 
 class TokenStates:
-    """Rows are counted as in `LabelledStates.states_at`."""
+    """Rows are counted as in `AnsweredStates.states_at`."""
 
-    def __init__(self, data: LabelledStates) -> None:
+    def __init__(self, data: AnsweredStates) -> None:
         stores = [*data.stores, *data.greedy_stores]
         self.width, self.every = stores[0].manifest.width, stores[0].manifest.every
         self.skipped = int(data.subject == "texts")
@@ -81,9 +83,9 @@ class TokenStates:
             traces.append(Trace(self.counts(row), scores, not sample.hit_cap, sample.label == 1))
         return traces
 
-    def by_question(self, verifier: Verifier, split: Split, asked: Sequence[Question]) -> list[list[Trace]]:
+    def by_question(self, verifier: Verifier, split: Split, asked: Sequence[Asked]) -> list[list[Trace]]:
         """The questions that the model answered itself keep their cut-off answers, which cost tokens too."""
-        groups = [each.rows for each in asked] or [split.rows[rows].tolist() for rows in rows_by_group(split.groups)]
+        groups = [each.rows for each in asked] or [split.rows[rows].tolist() for rows in rows_by_group(split.questions)]
         return [self.traces(verifier, rows) for rows in groups]
 
     def verify(self, layers: Sequence[int]) -> None:
@@ -92,7 +94,7 @@ class TokenStates:
                 store.verify(store.file(layer, tokens=True))
 
 
-def scores_at(verifier: Verifier, data: LabelledStates, rows: Array) -> Array:
+def scores_at(verifier: Verifier, data: AnsweredStates, rows: Array) -> Array:
     """What a server would give these rows, whichever kind of head decides."""
     if verifier.running and verifier.running.decides:
         return np.array([each.scores[-1] for each in TokenStates(data).traces(verifier, rows)])

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from lasttoken.answer.fitting import with_policy
 from lasttoken.evaluation.answer_mode import answering
 from lasttoken.evaluation.verdict import findings, verdict
 from lasttoken.pipelines.kinds import train_verifier
 from lasttoken.store.states import GREEDY, StateStore
 from lasttoken.training.config import TrainerConfig
 from lasttoken.verifier.fit.dataset import LabelledStates
+from lasttoken.verifier.fit.deciding import with_policy
 from lasttoken.verifier.fit.selection import select
 from lasttoken.verifier.verifier import Verifier
 from tests.support.stores import sample, write_store
@@ -89,7 +89,7 @@ def test_only_states_unlike_the_training_ones_are_unfamiliar(store, folder):
 def test_calibration_questions_choose_the_bounds_and_nothing_else(store, folder, tmp_path):
     served = Verifier.load(folder)
     questions = LabelledStates([StateStore(store)], 0.15, 0.15, 42, 0.2).questions
-    held_out = {int(each.cluster) for each in questions.calibration + questions.test}
+    held_out = {int(each.group) for each in questions.calibration + questions.test}
     verifier = fitted(write_answers(tmp_path, held_out))
     assert verifier.policy == served.policy
     assert np.array_equal(verifier.score(StateStore(store)), served.score(StateStore(store)))
@@ -108,7 +108,7 @@ def test_unjudged_questions_are_left_out_and_unjudged_greedy_answers_are_no_base
     write_answers(tmp_path, unjudged=lambda question, n: question >= 400 or (n == 1 and question % 2))
     data = LabelledStates([StateStore(tmp_path)], 0.15, 0.15, 42, 0.2)
     assert sum(map(len, data.questions)) == 400
-    odd = sum(int(each.cluster) % 2 for each in data.questions.test)
+    odd = sum(int(each.group) % 2 for each in data.questions.test)
     said = verdict({"answering": answering(data, Verifier.load(folder), 42)})
     assert f"cannot be compared with the greedy answer, which has no label for {odd} of" in said
 

@@ -6,8 +6,8 @@ from itertools import count, takewhile
 
 import numpy as np
 
-from ...evaluation.metrics import Array
-from ..pruning import NONE_FINISHED, Pruning
+from .arrays import Array
+from .pruning import NONE_FINISHED, Pruning
 
 TOLERATED_LOSS = 0.005  # of best-of-n accuracy
 _LEAST_STRIDE = 4
