@@ -65,7 +65,7 @@ def export(work):
     repository = work / "repository"
     for kind in (AutoModelForCausalLM, AutoTokenizer):
         kind.from_pretrained(SMOL).save_pretrained(repository)
-    with closing(EndpointHandler(repository, dtype="float32", compiled=False)) as handler:
+    with closing(EndpointHandler(repository, dtype="float32", kernels="torch")) as handler:
         reply = handler({"inputs": QUESTION, "parameters": {"max_new_tokens": 1}})
     verifier = write_verifier(work / "lasttoken-data" / "verifiers" / "judge", reply)
     run(sys.executable, "-m", "lasttoken", "export-endpoint", repository, "--verifier", "judge", cwd=work)

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api.schemas import parse
 from ..core.errors import InvalidInput
 from ..core.settings import Settings, holds_model
+from ..core.strict import parse
 from .options import options_from
 
 

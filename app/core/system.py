@@ -1,11 +1,12 @@
 """What the operating system gives this process: a container's share of it, where there is one."""
 
 import ctypes
+import gc
 import math
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from .errors import InvalidInput
@@ -14,6 +15,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # An idle OpenMP thread spins for milliseconds by default, on a core that its own team may be waiting for.
 _BRIEF_SPINS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
+_STARTING_THRESHOLD = 500_000
 
 
 def usable_cores() -> int:
@@ -45,6 +47,20 @@ def prepare_threads(threads: int | None = None) -> None:
         os.environ.update(OMP_NUM_THREADS=str(threads), RAYON_NUM_THREADS=str(threads))
     elif usable_cores() < _allowed_cores():
         os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Imports make a million lasting objects, and Python would spend a second looking for garbage among them."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_STARTING_THRESHOLD)
+    try:
+        yield
+    finally:
+        if usual[0] != _STARTING_THRESHOLD:  # or another start is under way, and will put it back
+            gc.freeze()
+            gc.unfreeze()  # together they move every object to the oldest generation, unexamined
+            gc.set_threshold(*usual)
 
 
 def return_free_memory() -> None:

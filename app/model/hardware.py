@@ -23,11 +23,6 @@ def fastest_cpu_dtype() -> torch.dtype:
     return torch.bfloat16 if cpu_has("avx512_bf16") or cpu_has("amx_bf16") else torch.float32
 
 
-def has_matrix_unit(dtype: torch.dtype) -> bool:
-    """Intel's AMX, which torch's products use and the compiled kernels do not."""
-    return dtype == torch.bfloat16 and cpu_has("amx_bf16")
-
-
 def free_bytes(device: str) -> int:
     if device.startswith("cuda"):
         torch.cuda.empty_cache()

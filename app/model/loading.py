@@ -1,26 +1,23 @@
 """Loading a checkpoint as it is."""
 
+import json
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    GenerationConfig,
-    SiglipVisionConfig,
-)
+import transformers  # which imports each of its names on first use
+from torch import Tensor
 from transformers.utils import cached_file
+from transformers.utils.hub import cached_files
 
 from ..core.errors import LoadFailed, one_line
 from .adapter import CONFIG as ADAPTER_CONFIG
 from .adapter import Adapter, find
 from .hardware import fastest_cpu_dtype, free_bytes
+from .weights import mapped_tensors, widened_on_use
 
 _TOWERS = {"vision_tower", "vision_model", "visual", "audio_tower"}  # of a multimodal wrapper; text never reaches them
 
@@ -49,9 +46,27 @@ class Checkpoint:
             # Every other file comes from that commit, though the branch may move meanwhile.
             self._source = source = replace(source, revision=self.revision)
             self._where = {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-            self.config = AutoConfig.from_pretrained(source.name, **self._where)
         except Exception as error:
             raise self._failure(error) from error
+
+    @cached_property
+    def config(self) -> Any:
+        try:
+            return transformers.AutoConfig.from_pretrained(self._source.name, **self._where)
+        except Exception as error:
+            raise self._failure(error) from error
+
+    @property
+    def version(self) -> Any:
+        """Changes with any of its files."""
+        if self.revision:
+            return self.revision
+        files = {path: path.stat() for path in self.folder.iterdir() if path.is_file()}
+        return sorted((path.name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in files.items())
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self._source.device == "auto" and not torch.cuda.is_available() else self._source.device
 
     @property
     def tokenizer_source(self) -> tuple[str, str | None]:
@@ -67,28 +82,46 @@ class Checkpoint:
     def end_tokens(self) -> list[int]:
         """Those of the generation config, where there is one, and else those of the config."""
         has_own = (self.folder / "generation_config.json").exists()
-        config = GenerationConfig.from_pretrained(self.folder) if has_own else None
+        config = transformers.GenerationConfig.from_pretrained(self.folder) if has_own else None
         for holder in (config, self.config, self.config.get_text_config(decoder=True)):
             if (ids := getattr(holder, "eos_token_id", None)) is not None:
                 return [ids] if isinstance(ids, int) else list(ids)
         return []
 
+    def tensors(self) -> dict[str, Tensor]:
+        """As they are stored, and not yet read. None, unless they are in safetensors files of the usual names."""
+        name, revision = self._source.name, self._source.revision
+        if "transformers_weights" in json.loads((self.folder / "config.json").read_bytes()):
+            return {}
+        if whole := find(name, "model.safetensors", revision):
+            return mapped_tensors([whole])
+        if not (index := find(name, "model.safetensors.index.json", revision)):
+            return {}
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return mapped_tensors(map(Path, cached_files(name, shards, revision=revision) or []))
+
     def load(self) -> Any:
-        device = "cpu" if self._source.device == "auto" and not torch.cuda.is_available() else self._source.device
+        device, config = self.device, self._text_only_config()
         quantized = getattr(self.config, "quantization_config", None) is not None
         dtype: Any = "auto" if self._source.dtype == "auto" else getattr(torch, self._source.dtype)
+        options = {"config": config, "device_map": device, "output_loading_info": True}
         try:
+            tensors = {}
             if device == "cpu" and not quantized:
                 dtype = fastest_cpu_dtype() if dtype == "auto" else dtype
-                self._check_fit(dtype)
-            model, report = self._auto_class().from_pretrained(
-                self._source.name,
-                config=self._text_only_config(),
-                dtype=dtype,
-                device_map=device,
-                output_loading_info=True,
-                **self._where,
-            )
+                outline = self._outline()
+                self._check_fit(outline, dtype)
+                tensors = {} if self._source.trust_remote_code else self.tensors()
+            if tensors:
+                if dtype == torch.float32 and not self.adapter:
+                    tensors = {name: widened_on_use(tensor) for name, tensor in tensors.items()}
+                options |= {"config": outline.config, "state_dict": tensors}
+                model, report = type(outline).from_pretrained(None, dtype=dtype, **options)
+            else:
+                model, report = self._auto_class().from_pretrained(
+                    self._source.name, dtype=dtype, **options, **self._where
+                )
+            del tensors, options  # or the weights that an adapter replaces would stay
             # transformers fills these with random numbers, and the states would look fine.
             if missing := sorted(key for key in report["missing_keys"] if _TOWERS.isdisjoint(key.split("."))):
                 raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
@@ -114,25 +147,34 @@ class Checkpoint:
 
     def _auto_class(self) -> Any:
         kind = type(self.config)
-        wrapped = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        return AutoModelForImageTextToText if wrapped and not self.config.is_encoder_decoder else AutoModelForCausalLM
+        causal, with_images = (
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        )
+        if kind not in causal and kind in with_images and not self.config.is_encoder_decoder:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
 
     def _text_only_config(self) -> Any:
         config = deepcopy(self.config)
         if config.model_type == "gemma3n":  # its vision tower needs timm to be built, only to be dropped
             kept = ("hidden_size", "rms_norm_eps", "vocab_offset", "vocab_size")
             sizes = {name: getattr(config.vision_config, name) for name in kept}
-            vars(config)["vision_config"] = SiglipVisionConfig(num_hidden_layers=0, num_attention_heads=1, **sizes)
+            vars(config)["vision_config"] = transformers.SiglipVisionConfig(
+                num_hidden_layers=0, num_attention_heads=1, **sizes
+            )
         text_config = config.get_text_config(decoder=True)
         if getattr(text_config, "use_bidirectional_attention", None) == "vision":  # a mask that text never meets
             text_config.use_bidirectional_attention = None
         return config
 
-    def _check_fit(self, dtype: torch.dtype) -> None:
+    def _outline(self) -> Any:
+        """The model with no weights."""
         with torch.device("meta"):
-            outline = self._auto_class().from_config(
-                self._text_only_config(), trust_remote_code=self._source.trust_remote_code
-            )
+            remote = self._source.trust_remote_code
+            return self._auto_class().from_config(self._text_only_config(), trust_remote_code=remote)
+
+    def _check_fit(self, outline: Any, dtype: torch.dtype) -> None:
         needed, free = outline.num_parameters() * dtype.itemsize, free_bytes("cpu")
         if needed > free:
             raise MemoryError(f"it does not fit: its weights take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free")

@@ -1,17 +1,23 @@
 """Opens the model that the settings name, on the engine that they ask for."""
 
-from dataclasses import dataclass, fields, replace
-
-from transformers.utils import logging as transformers_logging
+from dataclasses import dataclass, fields
+from typing import Any
 
 from ..core.errors import LasttokenError, LoadFailed, one_line
 from ..core.settings import Settings
-from ..engine.local.build import EngineOptions, build_engine
+from ..core.system import rare_collections
 from ..engine.protocol import Engine
-from ..model.hardware import limit_threads
-from ..model.identity import fingerprint, weight_samples
-from ..model.loading import Checkpoint, ModelSource
-from ..model.text import TextCodec, load_tokenizer
+
+with rare_collections():
+    import transformers
+
+    from ..engine.local.build import EngineOptions, build_engine
+    from ..engine.local.remembered import Stored
+    from ..model.hardware import limit_threads
+    from ..model.identity import fingerprint, weight_samples
+    from ..model.loading import Checkpoint, ModelSource
+    from ..model.notes import Notes
+    from ..model.text import TextCodec, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -22,28 +28,71 @@ class ServedModel:
     revision: str | None
 
 
+@dataclass(frozen=True)
+class _Known:
+    """What follows from a model's config, which takes a second to load."""
+
+    tokenizer_kind: str
+    end_tokens: list[int]
+    vocabulary: int
+    fingerprint: str
+
+
+@rare_collections()
 def open_model(settings: Settings) -> ServedModel:
-    transformers_logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()
     limit_threads(settings.threads)
     if settings.vllm_url:
         from .vllm_model import open_on_vllm  # an exported handler has no httpx
 
         return ServedModel(*open_on_vllm(settings.vllm_url, settings))
-    loading = settings.model_dump(include={field.name for field in fields(ModelSource)})
-    checkpoint = Checkpoint(ModelSource(settings.model, **loading))
-    tokenizer = load_tokenizer(*checkpoint.tokenizer_source, settings.trust_remote_code)
-    options = EngineOptions(**settings.model_dump(include={field.name for field in fields(EngineOptions)}))
-    if options.kernels == "auto" and not settings.compiled:
-        options = replace(options, kernels="torch")
+    source = ModelSource(settings.model, **_chosen(settings, ModelSource))
+    options = EngineOptions(**_chosen(settings, EngineOptions))
     try:
-        codec = TextCodec(
-            tokenizer, checkpoint.end_tokens(), checkpoint.config.get_text_config(decoder=True).vocab_size
-        )
-        engine = build_engine(checkpoint.load, options, codec)
+        return _open_here(source, options)
     except LasttokenError:
         raise
     except Exception as error:
         raise LoadFailed(f"Cannot run the model {settings.model}: {one_line(error)}") from error
+
+
+def _chosen(settings: Settings, kind: Any) -> dict[str, Any]:
+    return settings.model_dump(include={field.name for field in fields(kind)})
+
+
+def _open_here(source: ModelSource, options: EngineOptions) -> ServedModel:
+    checkpoint, notes = Checkpoint(source), None
+    if checkpoint.device == "cpu" and not (checkpoint.adapter or source.trust_remote_code):
+        subject = checkpoint.folder.resolve(), source.dtype, options.runner, options.kernels, options.quantize
+        notes = Notes(subject, checkpoint.version)
+    stored = Stored(checkpoint.tensors, notes) if notes else None
+    if known := notes and notes.read("config", [_Known]):
+        tokenizer = _tokenizer_of_kind(known.tokenizer_kind, checkpoint)
+        codec = TextCodec(tokenizer, known.end_tokens, known.vocabulary)
+        engine = build_engine(checkpoint.load, options, codec, stored)
+        return ServedModel(engine, codec, known.fingerprint, checkpoint.revision)
+
+    vocabulary, end_tokens = checkpoint.config.get_text_config(decoder=True).vocab_size, checkpoint.end_tokens()
+    tokenizer = load_tokenizer(*checkpoint.tokenizer_source, source.trust_remote_code)
+    codec = TextCodec(tokenizer, end_tokens, vocabulary)
+    engine = build_engine(checkpoint.load, options, codec, stored)
     samples = weight_samples(checkpoint.folder) + ([checkpoint.adapter.digest()] if checkpoint.adapter else [])
-    identity = fingerprint(samples, checkpoint.config, tokenizer.get_vocab(), settings.quantize)
+    identity = fingerprint(samples, checkpoint.config, tokenizer.get_vocab(), options.quantize)
+    if notes and _loads_by_name(tokenizer, checkpoint):
+        notes.write("config", _Known(type(tokenizer).__name__, end_tokens, vocabulary, identity))
     return ServedModel(engine, codec, identity, checkpoint.revision)
+
+
+def _tokenizer_of_kind(kind: str, checkpoint: Checkpoint) -> Any:
+    name, revision = checkpoint.tokenizer_source
+    return getattr(transformers, kind).from_pretrained(name, revision=revision)
+
+
+def _loads_by_name(tokenizer: Any, checkpoint: Checkpoint) -> bool:
+    """Whether its class alone gives the same tokenizer: `AutoTokenizer` mends some on the way."""
+    try:
+        again = _tokenizer_of_kind(type(tokenizer).__name__, checkpoint)
+        described = [(t.backend_tokenizer.to_str(), t.chat_template, t.special_tokens_map) for t in (tokenizer, again)]
+    except Exception:
+        return False
+    return described[0] == described[1]

@@ -74,7 +74,7 @@ def repository(wheel_install, tiny_llama, tmp_path_factory):
     """Weights, an export made by the wheel's command, and a verifier. Its files are links, as in a Hub cache."""
     work = tmp_path_factory.mktemp("export")
     folder = Path(shutil.copytree(tiny_llama, work / "repository"))
-    handler = EndpointHandler(str(tiny_llama), dtype="float32", compiled=False)
+    handler = EndpointHandler(str(tiny_llama), dtype="float32", kernels="torch")
     reply = handler({"inputs": "Hi", "parameters": {"mode": "embed"}})
     handler.close()
     verifier = write_verifier(work / "lasttoken-data" / "verifiers" / "judge", reply)
@@ -131,7 +131,7 @@ def test_the_export_runs_as_the_platform_loads_it(repository, host_python, tiny_
     ]
     env = os.environ | {
         "LASTTOKEN_DTYPE": "float32",
-        "LASTTOKEN_COMPILED": "0",
+        "LASTTOKEN_KERNELS": "torch",
         "PIP_NO_INDEX": "1",
         "TMPDIR": str(tmp_path),
     }
@@ -169,7 +169,7 @@ def test_an_adapter_travels_with_the_export(tiny_llama, tmp_path):
         export_endpoint(out, {}, adapter=str(tiny_llama))
     shutil.rmtree(adapter)
 
-    handler = EndpointHandler(tiny_llama, dtype="float32", compiled=False, **exported_handler(out).SETTINGS)
+    handler = EndpointHandler(tiny_llama, dtype="float32", kernels="torch", **exported_handler(out).SETTINGS)
     state = handler({"inputs": [IDS], "parameters": {"mode": "embed"}})["hidden"][0]
     handler.close()
     with torch.no_grad():

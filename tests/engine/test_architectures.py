@@ -68,14 +68,14 @@ def test_a_fault_that_shows_only_past_a_boundary_is_caught(model_type, owner, na
     save_architecture(tmp_path, model_type)
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(LoadFailed, match="parity"):
-        service_on(tmp_path, runner="packed", compiled=False)
+        service_on(tmp_path, runner="packed", kernels="torch")
 
 
 def test_latents_and_shared_keys_take_their_own_room_and_no_more(tmp_path):
     floats_by_model = {"deepseek_v3": DEPTH * (32 + 16), "gemma3n_text": DEPTH // 2 * 2 * 2 * HEAD_WIDTH}
     for model_type, floats in floats_by_model.items():
         save_architecture(tmp_path / model_type, model_type)
-        with service_on(tmp_path / model_type, compiled=False, kv_cache_mb=3) as service:
+        with service_on(tmp_path / model_type, kernels="torch", kv_cache_mb=3) as service:
             assert service.stats().kv_capacity_tokens == 3 * 2**20 // (4 * floats)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from lasttoken.api.schemas import Parameters, PredictRequest
-from lasttoken.model.hardware import cpu_has, has_matrix_unit
+from lasttoken.api.request import Parameters, PredictRequest
+from lasttoken.model.hardware import cpu_has
 from lasttoken.service.results import Extras
 from tests.support.models import GPT2, SMOL, TINY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
@@ -174,7 +174,6 @@ def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_pat
         assert service.info()["runner"] == "packed"
         reply = ask(service, texts, mode="embed")
         if service.info()["kernels"] == "lean":
-            assert not has_matrix_unit(torch.bfloat16)
             assert reply["hidden"][3] == ask(service, texts[3:4], mode="embed")["hidden"][0]
     expected = [exact.states(text)[-1][-1] for text in texts]
     ours = np.mean([difference(state, right) for state, right in zip(reply["hidden"], expected, strict=True)])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from lasttoken.api.schemas import Parameters, PredictRequest
+from lasttoken.api.request import Parameters, PredictRequest
 from lasttoken.core.errors import Cancelled, LoadFailed, NonFiniteOutput, Overloaded, StepFailed, Unavailable
 from lasttoken.engine.local.kernels.torch.attention import TorchStore
 from lasttoken.engine.local.runners.forward import Forward
@@ -58,7 +58,7 @@ def test_a_non_finite_state_is_an_error_for_its_own_request_alone(model, setting
 
 
 def test_a_failed_step_fails_its_requests_and_leaves_nothing_half_written(model, monkeypatch):
-    with service_on(model, compiled=False, max_batch_rows=1) as service:
+    with service_on(model, kernels="torch", max_batch_rows=1) as service:
         run, calls = PackedRunner.run, []
 
         def fail_once(runner, step):
@@ -76,7 +76,7 @@ def test_a_failed_step_fails_its_requests_and_leaves_nothing_half_written(model,
 
 @pytest.mark.parametrize(("runner", "kind"), [("packed", PackedRunner), ("stock", StockRunner)])
 def test_a_step_out_of_memory_is_retried_smaller(model, monkeypatch, runner, kind):
-    with service_on(model, compiled=False, runner=runner) as service:
+    with service_on(model, kernels="torch", runner=runner) as service:
         run = kind.run
 
         def small_device(runner, step):
@@ -149,7 +149,7 @@ def test_a_lost_device_stops_the_engine_and_fails_its_health(model, monkeypatch,
     def lost(*_):
         raise kind(f"{source}: an illegal memory access was encountered")
 
-    with service_on(model, compiled=False) as service:
+    with service_on(model, kernels="torch") as service:
         monkeypatch.setattr(PackedRunner, "run", lost)
         for attempt in (lambda: ask(service, [PROMPT]), service.check_health):
             with pytest.raises(Unavailable, match="illegal memory access"):

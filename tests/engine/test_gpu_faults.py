@@ -15,6 +15,7 @@ from lasttoken.engine.local.kernels.torch import attention
 from lasttoken.engine.local.loop import Loop
 from lasttoken.engine.local.runners import graphed
 from lasttoken.engine.local.runners.choice import Asked, choose_runner
+from lasttoken.engine.local.runners.forward import Forward
 from lasttoken.engine.local.scheduling.memory import Memory
 from lasttoken.engine.local.scheduling.scheduler import Scheduler
 from lasttoken.engine.protocol import NewToken, Prompt, Request, Wanted
@@ -52,12 +53,12 @@ def test_a_model_on_two_cards_is_exact(name, runner, tmp_path):
     prompts = (Prompt(tuple(PROMPT), sampling, Wanted((1, 4), final=True, logprobs_from=20), seed=0),)
     with Cards(), torch.inference_mode():
         choice = choose_runner(lambda: on_two_cards(path), Asked(runner, graph_rows=4))
-        assert (choice.forward.devices, choice.kernels) == ([FIRST, SECOND], "torch")
+        assert (choice.facts.device, choice.facts.kernels) == (f"{FIRST},{SECOND}", "torch")
         assert set(choice.token_bytes) == {FIRST, SECOND}
-        assert "from its start" not in choice.reason
+        assert "from its start" not in choice.facts.runner_reason
         slots = 4 if choice.state_bytes else 0
         choice.runner.allocate(choice.spec, 12, slots)
-        loop = Loop(Scheduler(16, 4, Memory(12, slots, choice.packed)), choice.runner)
+        loop = Loop(Scheduler(16, 4, Memory(12, slots, runner == "packed")), choice.runner)
         loop.add(request := Request(prompts, n=2))
         while loop.groups:
             events += loop.step()[request]
@@ -71,9 +72,7 @@ def test_a_model_on_two_cards_is_exact(name, runner, tmp_path):
 
 
 def test_graphs_are_for_a_model_that_is_whole_on_one_card(tmp_path):
-    forward = choose_runner(
-        Checkpoint(ModelSource(save_tiny(tmp_path, "llama"), device="cpu")).load, Asked("packed", "torch")
-    ).forward
+    forward = Forward(Checkpoint(ModelSource(save_tiny(tmp_path, "llama"), device="cpu")).load())
     forward.device = torch.device("cuda:0")
     assert graphed.capture_on(forward)
     dispatch_model(forward.model, {"": "cpu"}, force_hooks=True)
@@ -123,7 +122,7 @@ def test_a_fallback_frees_the_model_before_it_loads_another(tmp_path, monkeypatc
 
     monkeypatch.setattr(attention.TorchStore, "attend", lambda *_: 1 / 0)
     choice = choose_runner(load, Asked(kernels="torch"))
-    assert len(weights) == 2 * len(list(choice.forward.model.parameters()))
+    assert choice.facts.runner == "stock" and len(weights) == 2 * sum(weight() is not None for weight in weights)
 
 
 def test_layers_spill_to_the_cpu_only_when_that_is_asked_for(tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ def test_a_verifier_of_the_exact_model_is_refused(tmp_path):
     ("name", "changes", "settings", "cause"),
     [
         ("llama", {}, {"runner": "stock"}, "the stock runner"),
-        ("llama", {}, {"compiled": False}, "the torch kernels"),
+        ("llama", {}, {"kernels": "torch"}, "the torch kernels"),
         ("llama", {}, {"dtype": "float16"}, "float32 or bfloat16"),
         ("llama", {}, {"vllm_url": "http://127.0.0.1:1", "device": "auto"}, "vllm_url"),
         ("llama", {"hidden_size": 48}, {}, "width is 48"),

@@ -29,7 +29,7 @@ def save_adapter(folder, base, targets=("q_proj", "down_proj"), **options):
 
 
 def fingerprint(model, **settings):
-    with service_on(model, compiled=False, **settings) as service:
+    with service_on(model, kernels="torch", **settings) as service:
         return service.info()["fingerprint"]
 
 
@@ -38,7 +38,7 @@ def fingerprint(model, **settings):
 def test_an_adapter_gives_the_states_of_the_unmerged_model(base, tmp_path, options):
     adapter = save_adapter(tmp_path, base, **options)
     unmerged = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
-    with service_on(adapter, compiled=False) as service:
+    with service_on(adapter, kernels="torch") as service:
         assert largest_error(service, unmerged) <= TOLERANCE
 
 

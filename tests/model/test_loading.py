@@ -82,7 +82,7 @@ def test_an_fp8_checkpoint_loads_as_transformers_loads_it(folder):
 
 def test_the_fingerprint_follows_the_weights_and_not_the_name_sharding_or_precision(folder, tmp_path):
     def fingerprint(path, **settings):
-        with service_on(path, compiled=False, **settings) as service:
+        with service_on(path, kernels="torch", **settings) as service:
             return service.info()["fingerprint"]
 
     copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))

@@ -258,7 +258,7 @@ def test_the_fingerprint_and_the_tokens_under_each_option_are_those_of_our_own_e
         {"response_format": json_answer},
         {"typical_p": 0.5, "temperature": 0},
     ]
-    with service_on(service.settings.model, compiled=False) as own:
+    with service_on(service.settings.model, kernels="torch") as own:
         assert service.info()["fingerprint"] == own.info()["fingerprint"]
         for options in filter(left_out.isdisjoint, (*as_greedy, *changes)):
             found, expected = (ask(each, prompts(9, 6, 11), max_new_tokens=16, **options) for each in (service, own))

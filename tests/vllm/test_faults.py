@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from lasttoken.api.schemas import Parameters, PredictRequest
+from lasttoken.api.request import Parameters, PredictRequest
 from lasttoken.core.errors import Cancelled, InvalidInput, LoadFailed, NonFiniteOutput
 from lasttoken.store.states import StateStore
 from tests.server.serving import post_unread
@@ -158,7 +158,7 @@ def test_collect_then_train_then_served_scores(server, model):
 
     from lasttoken import EndpointHandler
 
-    own = EndpointHandler(model, dtype="float32", compiled=False, data_dir=server.folder / "data")
+    own = EndpointHandler(model, dtype="float32", kernels="torch", data_dir=server.folder / "data")
     assert own(body)["score"] == pytest.approx(scores, abs=TOLERANCE)
     own.close()
 

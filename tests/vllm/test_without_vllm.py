@@ -15,9 +15,9 @@ from lasttoken_vllm.rows import Row
 from lasttoken_vllm.schemas import Wanted as Told
 from transformers import AutoTokenizer
 
-from lasttoken.api.schemas import parse
 from lasttoken.core.errors import InvalidInput, LoadFailed
 from lasttoken.core.settings import Settings
+from lasttoken.core.strict import parse
 from lasttoken.engine.protocol import Prompt, RowEnd, Wanted
 from lasttoken.engine.sampling import Sampling
 from lasttoken.engine.vllm import description

@@ -29,7 +29,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(tiny_llama, data):
-    flags, env = ["--model", tiny_llama, "--dtype", "float32", "--no-compiled"], {"LASTTOKEN_API_KEY": KEY}
+    flags, env = ["--model", tiny_llama, "--dtype", "float32", "--kernels=torch"], {"LASTTOKEN_API_KEY": KEY}
     with (
         serve(*flags, "--replicas", 2, "--data-dir", data, env=env, wait=False) as cluster,
         serve(*flags, "--allowed-dirs", data, env=env) as single,

@@ -14,24 +14,21 @@ from ..kernels.cpu.attention import NO_WINDOW
 from ..kernels.cpu.attention_plan import plan_attention
 from ..kernels.cpu.lean_step import Inputs, Memory, Work, lean_step
 from ..kernels.cpu.recurrent import Chunks
-from ..kernels.cpu.simd import LANES
 from ..kernels.cpu.team import team_size
-from ..kernels.cpu.tiles import ROWS, TILE, aligned, as_tensor, element_type, round_up
+from ..kernels.cpu.tiles import ROWS, aligned, as_tensor, element_type, elements, round_up
 from ..sequence import Sequence
 from ..step import BLOCK_TOKENS, Step
 from .base import StepOutput
-from .forward import Forward
-from .lean_weights import Rotary, take_weights
+from .lean_outline import Outline
+from .lean_weights import take_weights
 
 
 class LeanRunner:
-    def __init__(self, forward: Forward, int8: bool = False) -> None:
-        model = forward.model
-        self._rotary = Rotary(model)
-        self._vocabulary = model.lm_head.out_features
-        self._dtype = element_type(model.dtype)
+    def __init__(self, outline: Outline, tensors: dict[str, torch.Tensor]) -> None:
+        self.outline = outline
+        self._dtype = element_type(outline.dtype)
         self._threads = team_size()
-        self._model, self._hybrid = take_weights(model, self._rotary, int8)
+        self._embeddings, self._model, self._hybrid = take_weights(outline, tensors)
         self._buffers: dict[str, NDArray] = {}
 
     def allocate(self, spec: ModelSpec, blocks: int, slots: int) -> None:
@@ -53,12 +50,18 @@ class LeanRunner:
             copy_rows([layer for states in self._states for layer in as_tensor(states)], step.slot_copies)
         batch, layers = PackedBatch.of(step), step.layers
         memory = self._memory(batch, len(layers))
-        lean_step(self._threads, Work(self._model, self._inputs(batch, layers), memory, self._hybrid_part(batch)))
+        model = self._model._replace(embeddings=self._embedded(batch.tokens))
+        lean_step(self._threads, Work(model, self._inputs(batch, layers), memory, self._hybrid_part(batch)))
         states = dict(zip(layers, torch.from_numpy(memory.states), strict=True))
-        return StepOutput(states, [torch.from_numpy(memory.logits[:, : self._vocabulary])])
+        return StepOutput(states, [torch.from_numpy(memory.logits[:, : len(self._embeddings)])])
+
+    def _embedded(self, tokens: NDArray) -> NDArray:
+        """The step's own rows, so that the whole table can stay as narrow as it is stored."""
+        rows, scale = self._embeddings[torch.from_numpy(tokens)].to(self.outline.dtype), self.outline.embedding_scale
+        return elements(rows if scale == 1 else rows * scale)
 
     def _inputs(self, batch: PackedBatch, layers: list[int]) -> Inputs:
-        cos, sin = self._rotary(torch.from_numpy(batch.positions))
+        cos, sin = map(elements, self.outline.rotary(torch.from_numpy(batch.positions)))
         used, sharing = (
             np.union1d(batch.state_rows, batch.logit_rows),
             self._model.heads.queries // self._model.heads.keys,
@@ -67,7 +70,7 @@ class LeanRunner:
         state_places = np.full(len(self._model.attends) + 2, -1)
         state_places[layers] = range(len(layers))
         return Inputs(
-            tokens=batch.tokens,
+            tokens=np.arange(len(batch.tokens)),
             slots=batch.slots,
             cos=cos,
             sin=sin,
@@ -90,11 +93,7 @@ class LeanRunner:
             qkv=self._buffer("qkv", rows * widest),
             narrow=self._buffer("narrow", rows * widest, self._dtype),
             gated=self._buffer("gated", rows * inner, self._dtype),
-            for_products=products.Scratch(
-                sums=self._buffer("sums", self._threads * 2 * TILE).reshape(self._threads, -1),
-                integers=self._buffer("integers", rows * max(widest, inner), np.int16),
-                scales=self._buffer("scales", rows * LANES),
-            ),
+            for_products=products.scratch(self._threads, rows, max(widest, inner), self._buffer),
             for_attention=self._scratch,
             states=np.empty((layers, len(batch.state_rows), width), np.float32),
             logits=self._buffer("logits", scored * columns).reshape(scored, columns),

@@ -1,97 +1,102 @@
-"""Which transformers models the lean step can compute, and their weights in its layout."""
+"""A model's weights in the lean step's layout."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ....model.hardware import has_matrix_unit
+from ....model.weights import as_stored
 from ..kernels.cpu import hybrid
 from ..kernels.cpu.attention import NO_WINDOW, Heads
 from ..kernels.cpu.lean_step import Model
-from ..kernels.cpu.packing import empty_matrices, interleave, pack, storage_dtype
-from ..kernels.cpu.products import GELU_GATE, SILU_GATE
-from ..kernels.cpu.simd import LANES
-from ..kernels.cpu.tiles import PANEL, Floats, elements
+from ..kernels.cpu.packing import empty_matrices, interleave, pack
+from ..kernels.cpu.tiles import element_type, elements
+from .lean_outline import Outline
 
-_FAMILIES = {
-    f"{name}ForCausalLM" for name in ("Gemma3", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "Qwen3_5", "SmolLM3")
-}
-_GATES = {"silu": SILU_GATE, "gelu_pytorch_tanh": GELU_GATE}
 _NO_NORM = torch.empty(0)
 
-_Linear = tuple[Tensor, Tensor]  # a weight and a bias
+_Linear = tuple[Any, Tensor]  # a weight, as `pack` takes it, and a bias
 
 
-def fits(model: Any, int8: bool) -> bool:
-    """Exact classes only: a subclass or remote code may compute anything."""
-    kind, config = type(model), model.config
-    if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
-        return False
-    if _is_hybrid(model) and not _hybrid_fits(config):
-        return False
-    rotated = Rotary(model)(torch.zeros(1))[0].shape[2]
-    sizes = config.hidden_size, config.intermediate_size, _attentions(model)[0].head_dim, rotated
-    capped = any(getattr(config, f"{where}_logit_softcapping", None) for where in ("attn", "final"))
-    faster_in_torch = has_matrix_unit(model.dtype) and not int8
-    return _activation(config) in _GATES and not (any(size % PANEL for size in sizes) or capped or faster_in_torch)
+def from_checkpoint(outline: Outline, stored: dict[str, Tensor]) -> dict[str, Tensor] | None:
+    """The model's parameters, if the checkpoint has each as it is. One with images keeps them a level down."""
+    tensors = {name.replace(".language_model.", "."): tensor for name, tensor in stored.items()}
+    whole = all(name in tensors and tensors[name].shape == shape for name, (shape, _) in outline.parameters.items())
+    return {name: tensors[name] for name in outline.parameters} if whole else None
 
 
-def _hybrid_fits(config: Any) -> bool:
-    in_order = "linear_attention" in config.layer_types and config.layer_types[-1] == "full_attention"
-    uneven = config.linear_key_head_dim % LANES or config.linear_value_head_dim % PANEL
-    return in_order and config.hidden_act == "silu" and not uneven
+def from_model(model: Any) -> dict[str, Tensor]:
+    """Empties the model, so that each weight goes as soon as it is packed."""
+    tensors = {name: as_stored(parameter) for name, parameter in model.named_parameters()}
+    for module in model.modules():
+        module._parameters.clear()
+    return tensors
 
 
-class Rotary:
-    """The model's own rotary embeddings. Gemma has one for each kind of layer, and SmolLM3 has layers with none."""
-
-    def __init__(self, model: Any) -> None:
-        self._embedding, layers = model.model.rotary_emb, _attentions(model)
-        kinds = [(layer.layer_type,) if _is_gemma(model) else () for layer in layers]
-        self._kinds = sorted(set(kinds))
-        rotates = [bool(getattr(layer, "use_rope", True)) for layer in layers]
-        self.of_layers = np.where(rotates, [self._kinds.index(kind) for kind in kinds], -1)
-
-    def __call__(self, positions: Tensor) -> tuple[Floats, Floats]:
-        """Cosines and sines, as [kinds, positions, rotated width]."""
-        cos, sin = zip(*(self._embedding(torch.empty(0), positions[None], *kind) for kind in self._kinds), strict=True)
-        return elements(torch.cat(cos)), elements(torch.cat(sin))
-
-
-def take_weights(model: Any, rotary: Rotary, int8: bool) -> tuple[Model, hybrid.Weights | None]:
-    """Empties the model layer by layer, so that two copies of it are never in memory."""
-    config, body, first = model.config, model.model, _attentions(model)[0]
-    stored = torch.int8 if int8 else storage_dtype([m.weight for m in model.modules() if isinstance(m, nn.Linear)])
-    offset = int(_is_gemma(model) or _is_hybrid(model))  # they keep each norm's weight less one
-    attends = np.array([hasattr(layer, "self_attn") for layer in body.layers], np.int64)
-    shared, added = _Stacks(stored), _Stacks(stored)
-    for layer, has_attention in zip(body.layers, attends, strict=True):
-        shared.add(len(attends), _mlp_linears(layer.mlp), _norms(layer), offset)
+def take_weights(outline: Outline, tensors: dict[str, Tensor]) -> tuple[Tensor, Model, hybrid.Weights | None]:
+    """The embeddings, as they are stored, and all else packed. Takes each out of `tensors`, so that it can go."""
+    whole, offset = _Module(outline, tensors, ""), outline.norm_offset
+    body, shared, added = whole / "model", _Stacks(outline.stored), _Stacks(outline.stored)
+    embeddings = body.take("embed_tokens.weight").clone()  # which lets go of the mapped checkpoint
+    head = whole.joined("lm_head") if whole.has("lm_head") else (embeddings, torch.zeros(len(embeddings)))
+    shared.add(1, {"head": head}, {})
+    del head
+    layers = [body / f"layers.{index}" for index in range(outline.depth)]
+    attends = np.array([layer.has("self_attn.o_proj") for layer in layers], np.int64)
+    for layer, has_attention in zip(layers, attends, strict=True):
         if has_attention:
-            qkv, gate = _attention_inputs(layer.self_attn, _is_hybrid(model))
-            linears = {"qkv": qkv, "output": _joined(layer.self_attn.o_proj)}
+            qkv, gate = _attention_inputs(layer / "self_attn")
+            linears = {"qkv": qkv, "output": layer.joined("self_attn.o_proj")}
             shared.add(attends.sum(), linears, _attention_norms(layer), offset)
             added.add(attends.sum(), {"attention_gate": gate} if gate else {}, {})
         else:
-            added.add(len(attends) - attends.sum(), *_delta_net(layer.linear_attn))
-        layer.to("meta")
-    shared.add(1, {"head": _joined(model.lm_head)}, {})
+            added.add(len(attends) - attends.sum(), *_delta_net(layer / "linear_attn"))
+        shared.add(len(attends), _mlp_linears(layer / "mlp"), _norms(layer), offset)
     lean = Model(
-        heads=Heads(config.num_attention_heads, config.num_key_value_heads, first.head_dim, first.scaling),
-        epsilon=float(config.rms_norm_eps),
-        gate=_GATES[_activation(config)],
-        # A copy, with any scale applied, which lets go of the mapped checkpoint.
-        embeddings=elements(body.embed_tokens(torch.arange(body.embed_tokens.num_embeddings))),
-        rotations=rotary.of_layers,
+        heads=Heads(*outline.heads),
+        epsilon=outline.epsilon,
+        gate=outline.gate,
+        embeddings=np.empty((0, embeddings.shape[1]), element_type(outline.dtype)),  # each step brings its own
+        rotations=np.array(outline.rotary.of_layers),
         windows=np.full(attends.sum(), NO_WINDOW),
         attends=attends,
-        final_norm=elements(body.norm.weight.float() + offset),
+        final_norm=elements(body.take("norm.weight").float() + offset),
         **shared.fields,
     )
-    return lean, hybrid.Weights(**added.fields) if added.fields else None
+    return embeddings, lean, hybrid.Weights(**added.fields) if added.fields else None
+
+
+@dataclass(frozen=True)
+class _Module:
+    """The tensors whose names start alike."""
+
+    outline: Outline
+    tensors: dict[str, Tensor]
+    prefix: str
+
+    def __truediv__(self, name: str) -> "_Module":
+        return _Module(self.outline, self.tensors, f"{self.prefix}{name}.")
+
+    def has(self, name: str, parameter: str = "weight") -> bool:
+        return f"{self.prefix}{name}.{parameter}" in self.outline.parameters
+
+    def take(self, name: str) -> Tensor:
+        """With the values that the model has: rounded as it rounds them, and never widened."""
+        tensor, (_, dtype) = self.tensors.pop(self.prefix + name), self.outline.parameters[self.prefix + name]
+        return tensor if dtype == torch.float32 and tensor.itemsize <= dtype.itemsize else tensor.to(dtype)
+
+    def joined(self, *names: str) -> _Linear:
+        """Those of these linear layers that it has, as one."""
+        weights = {name: self.take(f"{name}.weight") for name in names if self.has(name)}
+        biases = [
+            self.take(f"{name}.bias").float() if self.has(name, "bias") else torch.zeros(len(weight))
+            for name, weight in weights.items()
+        ]
+        first, *others = weights.values()
+        return torch.cat([first, *others]) if others else first, torch.cat(biases)  # the head is too large to copy
 
 
 class _Stacks:
@@ -106,7 +111,8 @@ class _Stacks:
         """The next of so many layers."""
         for name, (weight, bias) in linears.items():
             if name not in self.fields:
-                self.fields[name] = empty_matrices(layers, len(weight), weight.shape[1], self._stored)
+                inputs = (weight if isinstance(weight, Tensor) else weight[0]).shape[1]
+                self.fields[name] = empty_matrices(layers, len(bias), inputs, self._stored)
             pack(self.fields[name], self._filled[name], weight, bias)
         for name, vector in vectors.items():
             stack = self.fields.setdefault(name, np.empty((layers, *vector.shape), np.float32))
@@ -114,66 +120,48 @@ class _Stacks:
         self._filled.update([*linears, *vectors])
 
 
-def _attentions(model: Any) -> list[Any]:
-    return [layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")]
-
-
-def _is_hybrid(model: Any) -> bool:
-    return type(model).__name__ == "Qwen3_5ForCausalLM"
-
-
-def _is_gemma(model: Any) -> bool:
-    return model.config.model_type == "gemma3_text"
-
-
-def _activation(config: Any) -> str:
-    return getattr(config, "hidden_activation", None) or config.hidden_act
-
-
-def _norms(layer: Any) -> dict[str, Tensor]:
-    around = hasattr(layer, "pre_feedforward_layernorm")  # Gemma has a norm on either side of each part
+def _norms(layer: _Module) -> dict[str, Tensor]:
+    around = layer.has("pre_feedforward_layernorm")  # Gemma has a norm on either side of each part
     return {
-        "input_norm": layer.input_layernorm.weight,
-        "mlp_norm": (layer.pre_feedforward_layernorm if around else layer.post_attention_layernorm).weight,
-        "down_norm": layer.post_feedforward_layernorm.weight if around else _NO_NORM,
+        "input_norm": layer.take("input_layernorm.weight"),
+        "mlp_norm": layer.take("pre_feedforward_layernorm.weight" if around else "post_attention_layernorm.weight"),
+        "down_norm": layer.take("post_feedforward_layernorm.weight") if around else _NO_NORM,
     }
 
 
-def _attention_norms(layer: Any) -> dict[str, Tensor]:
-    own, around = layer.self_attn, hasattr(layer, "pre_feedforward_layernorm")
+def _attention_norms(layer: _Module) -> dict[str, Tensor]:
+    own, around = layer / "self_attn", layer.has("pre_feedforward_layernorm")
+    heads = [own.take(f"{name}.weight") for name in ("q_norm", "k_norm") if own.has(name)]
     return {
-        "head_norms": torch.cat([own.q_norm.weight, own.k_norm.weight]) if hasattr(own, "q_norm") else _NO_NORM,
-        "output_norm": layer.post_attention_layernorm.weight if around else _NO_NORM,
+        "head_norms": torch.cat(heads) if heads else _NO_NORM,
+        "output_norm": layer.take("post_attention_layernorm.weight") if around else _NO_NORM,
     }
 
 
-def _attention_inputs(own: Any, gated: bool) -> tuple[_Linear, _Linear | None]:
+def _attention_inputs(own: _Module) -> tuple[_Linear, _Linear | None]:
     """Phi keeps joined what the others keep apart. In Qwen3.5 each head's queries are followed by its output's gate."""
-    if not gated:
-        return _joined(*((own.qkv_proj,) if hasattr(own, "qkv_proj") else (own.q_proj, own.k_proj, own.v_proj))), None
-    weight, bias = _joined(own.q_proj, own.k_proj, own.v_proj)
-    rows = torch.arange(len(weight))
-    gates = (rows < own.q_proj.out_features) & (rows // own.head_dim % 2 == 1)
+    weight, bias = own.joined("qkv_proj", "q_proj", "k_proj", "v_proj")
+    if not own.outline.hybrid:
+        return (weight, bias), None
+    rows, (queries, _, width, _) = torch.arange(len(weight)), own.outline.heads
+    gates = (rows < 2 * queries * width) & (rows // width % 2 == 1)
     return (weight[~gates], bias[~gates]), (weight[gates], bias[gates])
 
 
-def _mlp_linears(mlp: Any) -> dict[str, _Linear]:
-    weight, bias = _joined(*((mlp.gate_up_proj,) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj, mlp.up_proj)))
-    return {"gate_up": (interleave(*weight.chunk(2)), interleave(*bias.chunk(2))), "down": _joined(mlp.down_proj)}
+def _mlp_linears(mlp: _Module) -> dict[str, _Linear]:
+    if mlp.has("gate_up_proj"):
+        weights, biases = (part.chunk(2) for part in mlp.joined("gate_up_proj"))
+    else:
+        weights, biases = zip(mlp.joined("gate_proj"), mlp.joined("up_proj"), strict=True)
+    return {"gate_up": (weights, interleave(*biases)), "down": mlp.joined("down_proj")}
 
 
-def _delta_net(own: Any) -> tuple[dict[str, _Linear], dict[str, Tensor]]:
-    gates = _joined(own.in_proj_z, own.in_proj_b, own.in_proj_a)
-    return {"qkv": _joined(own.in_proj_qkv), "gates": gates, "output": _joined(own.out_proj)}, {
-        "taps": own.conv1d.weight[:, 0].T,
-        "tap_biases": torch.zeros(own.conv_dim),
-        "decay_rates": own.A_log.float().exp(),
-        "step_biases": own.dt_bias,
-        "norm": own.norm.weight,
+def _delta_net(own: _Module) -> tuple[dict[str, _Linear], dict[str, Tensor]]:
+    gates, taps = own.joined("in_proj_z", "in_proj_b", "in_proj_a"), own.take("conv1d.weight")[:, 0].T
+    return {"qkv": own.joined("in_proj_qkv"), "gates": gates, "output": own.joined("out_proj")}, {
+        "taps": taps,
+        "tap_biases": torch.zeros(taps.shape[1]),
+        "decay_rates": own.take("A_log").float().exp(),
+        "step_biases": own.take("dt_bias"),
+        "norm": own.take("norm.weight"),
     }
-
-
-def _joined(*linears: nn.Linear) -> _Linear:
-    biases = [torch.zeros(each.out_features) if each.bias is None else each.bias.float() for each in linears]
-    weights = [each.weight for each in linears]
-    return torch.cat(weights) if weights[1:] else weights[0], torch.cat(biases)  # the head is too large to copy

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from .simd import LANES
 from .tiles import GROUP, PANEL, SCALE_BYTES, SEGMENT, Elements, Floats, aligned, as_tensor, element_type, round_up
 
-_PANELS_AT_ONCE = 128  # a whole vocabulary would take two more copies of it
+_PANELS_AT_ONCE = 8  # so that copies on the way stay in the cache, and take no fresh pages
 _LARGEST_INT8 = 127
 
 
@@ -38,19 +38,20 @@ def empty_matrices(count: int, outputs: int, inputs: int, dtype: torch.dtype) ->
     return Matrices(weights, aligned(count, columns))
 
 
-def pack(into: Matrices, index: int, weight: Tensor, bias: Tensor | None) -> None:
-    """`weight` is [outputs, inputs]."""
+def pack(into: Matrices, index: int, weight: Tensor | tuple[Tensor, Tensor], bias: Tensor | None) -> None:
+    """`weight` is [outputs, inputs], or the two halves of a gated activation, which are then interleaved."""
     if bias is not None:
         into.biases[index, : len(bias)] = bias.float().numpy()
-    places = as_tensor(into.weights[index]).permute(1, 2, 0, 3).split(_PANELS_AT_ONCE)
-    for part, strips in zip(weight.split(_PANELS_AT_ONCE * PANEL), places, strict=True):
-        padded = pad(part, (0, 0, 0, -len(part) % PANEL))
+    places, rows = as_tensor(into.weights[index]).permute(1, 2, 0, 3).split(_PANELS_AT_ONCE), _PANELS_AT_ONCE * PANEL
+    parts = weight.split(rows) if isinstance(weight, Tensor) else map(interleave, *(w.split(rows // 2) for w in weight))
+    for part, strips in zip(parts, places, strict=True):
+        padded = pad(part, (0, 0, 0, -len(part) % PANEL)) if len(part) % PANEL else part
         if strips.dtype == torch.int8:
             integers, scales = quantized(padded)
-            _lay_out(scales.view(torch.int8), strips[..., :SCALE_BYTES], 2)
-            _lay_out(integers, strips[..., SCALE_BYTES:], 2)
+            _lay_out(scales.view(torch.int16), strips[..., :SCALE_BYTES].view(torch.int16))
+            _lay_out(integers.contiguous().view(torch.int16), strips[..., SCALE_BYTES:].view(torch.int16))
         else:
-            _lay_out(padded, strips, 4 // strips.itemsize)
+            _lay_out(padded.to(strips.dtype).contiguous().view(torch.int32), strips.view(torch.int32))
 
 
 def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,8 +70,8 @@ def interleave(gate: Tensor, up: Tensor) -> Tensor:
     return torch.stack([gate.unflatten(0, (-1, LANES)), up.unflatten(0, (-1, LANES))], 1).flatten(0, 2)
 
 
-def _lay_out(matrix: Tensor, strips: Tensor, together: int) -> None:
-    """Into [panels, segments, 2, elements], with so many neighbouring inputs of each column side by side."""
+def _lay_out(matrix: Tensor, strips: Tensor) -> None:
+    """Into [panels, segments, 2, elements]. Neighbouring inputs that stay side by side come as one wider element."""
     panels, segments = strips.shape[:2]
-    split = matrix.reshape(panels, 2, LANES, segments, -1, together).permute(0, 3, 1, 4, 2, 5)
+    split = matrix.view(panels, 2, LANES, segments, -1).permute(0, 3, 1, 4, 2)
     strips.unflatten(3, split.shape[3:]).copy_(split)
