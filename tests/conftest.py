@@ -5,7 +5,8 @@ import torch
 
 from tests.support.servers import serve
 
-for name in [name for name in os.environ if name.startswith("LASTTOKEN_") and not name.startswith("LASTTOKEN_TEST")]:
+_KEPT = ("LASTTOKEN_TEST", "LASTTOKEN_AMX")
+for name in [name for name in os.environ if name.startswith("LASTTOKEN_") and not name.startswith(_KEPT)]:
     del os.environ[name]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which transformers may do

@@ -20,7 +20,7 @@ from tests.support.stock import rounded_to_int8
 if not cpu_has("avx2"):
     pytest.skip("the compiled kernels need AVX2", allow_module_level=True)
 
-from lasttoken.engine.local.kernels.cpu import layers, recurrent, store
+from lasttoken.engine.local.kernels.cpu import layers, matrix_unit, recurrent, store
 from lasttoken.engine.local.kernels.cpu.attention_plan import plan_attention
 from lasttoken.engine.local.kernels.cpu.layers import PackedMatrices
 from lasttoken.engine.local.kernels.cpu.tiles import ROWS, WIDE
@@ -54,7 +54,9 @@ def batch_of(chunks):
     return PackedBatch.of(Step(made))
 
 
-@pytest.mark.parametrize("kind", ["float32-bfloat16", "float32-int8", *slow("float32-float32", "bfloat16-bfloat16")])
+@pytest.mark.parametrize(
+    "kind", ["float32-bfloat16", "float32-int8", "bfloat16-bfloat16", "bfloat16-int8", *slow("float32-float32")]
+)
 def test_products(kind, use_threads):
     """Named by the precision of the arithmetic, and that of the weights."""
     arithmetic, stored = kind.split("-")
@@ -69,7 +71,9 @@ def test_products(kind, use_threads):
         use_threads(draw.randint(2, 5))
         found = PackedMatrices(list(weights), biases, stored == "int8")(inputs, sources, ends)
         for rows, own, weight, bias in zip(found.split(counts), inputs.split(counts), weights, biases, strict=True):
-            expected = own.float() @ (rounded_to_int8(weight) if stored == "int8" else weight).T + bias
+            weight = rounded_to_int8(weight) if stored == "int8" else weight
+            # The matrix unit multiplies bfloat16 alone, so int8 weights are widened to that.
+            expected = own.float() @ (weight.to(own.dtype).float() if matrix_unit.IN_USE else weight).T + bias
             bounds = {"atol": 3e-4 if stored == "int8" else 1e-5, "rtol": 2**-8 * (arithmetic == "bfloat16")}
             torch.testing.assert_close(rows.float(), expected, **bounds)
 
@@ -99,7 +103,7 @@ def family_of_texts(draw):
     return texts, 200
 
 
-@pytest.mark.parametrize("dtype", ["float32", *slow("bfloat16")])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_attention(dtype, use_threads):
     for seed in range(CASES):
         draw = random.Random(seed)

@@ -13,6 +13,8 @@ from ..batch import Indices
 from .attention_plan import Piece, Plan, Run
 from .compiler import kernel
 from .inner_loop import Walk, multiply
+from .matrix_loops import multiply_tile
+from .matrix_unit import IN_USE, UNIT_FLOATS, forget_shapes
 from .rows import copy_row
 from .simd import (
     LANES,
@@ -62,13 +64,13 @@ class Layer(NamedTuple):
 class Scratch(NamedTuple):
     """A row for each thread."""
 
-    floats: Floats  # two tiles of sums, one of the softmax's denominators, and a tile of scores for each block
+    floats: Floats  # the matrix unit's own, two tiles of sums, one of denominators, and one of scores for each block
     narrow: Elements  # in the store's type: the queries, and a tile of attention weights for each block
 
 
 def scratch(threads: int, heads: Heads, longest: int, dtype: DTypeLike) -> Scratch:
     tiles = longest // LANES + 5 + heads.width // LANES
-    return Scratch(aligned(threads, tiles * TILE), aligned(threads, tiles * TILE, dtype=dtype))
+    return Scratch(aligned(threads, UNIT_FLOATS + tiles * TILE), aligned(threads, tiles * TILE, dtype=dtype))
 
 
 @kernel
@@ -94,20 +96,21 @@ def store_kv(layer_store: Pointer, heads: Heads, qkv_row: Pointer, slots: Indice
 def attend(member: Member, layer: Layer, plan: Plan, room: Scratch) -> None:
     floats, narrow = pointer(room.floats[member.number]), pointer(room.narrow[member.number])
     runs, split = len(plan.runs), layer.heads.keys if plan.head_by_head else 1
+    forget_shapes(floats)
     for part in claim(member, runs * split):
         for head in range(part // runs, layer.heads.keys, split):
             _attend_run(layer, plan, plan.runs[part % runs], head, floats, narrow)
 
 
 @kernel
-def _attend_run(layer: Layer, plan: Plan, run: Run, head: int, floats: Pointer, narrow: Pointer) -> None:
+def _attend_run(layer: Layer, plan: Plan, run: Run, head: int, unit: Pointer, narrow: Pointer) -> None:
     """The whole tile goes through the shared blocks, and then each piece through its own.
 
     A piece's sums go on from the shared ones, so sharing changes no bit of the result.
     """
     heads = layer.heads
     sharing, segments, half = heads.queries // heads.keys, heads.width // LANES, heads.width * LANES
-    sums, totals, scores = floats, at(floats, 2 * TILE), at(floats, 3 * TILE)
+    sums, totals, scores = at(unit, UNIT_FLOATS), at(unit, UNIT_FLOATS + 2 * TILE), at(unit, UNIT_FLOATS + 3 * TILE)
     queries, weights = narrow, at(narrow, segments * TILE)
     keys, stride = at(layer.store, head * 2 * half), heads.keys * 2 * half
     # Blocks are counted from the first that a window lets any query see.
@@ -123,12 +126,12 @@ def _attend_run(layer: Layer, plan: Plan, run: Run, head: int, floats: Pointer, 
             source = at(row, (head * sharing + own) * segments * TILE)
             copy_row(at(queries, (piece.place + offset) * LANES), TILE, source, TILE, heads.width)
 
-    _score(scores, queries, run.height, keys, heads, shared_table, 0, shared)
+    _score(unit, scores, queries, run.height, keys, heads, shared_table, 0, shared)
     for index in range(run.first_piece, run.end_piece):
         piece = plan.pieces[index]
         place, count = piece.place * LANES, piece.blocks - skipped
         own_table = at(table, piece.table_start)
-        _score(at(scores, place), at(queries, place), piece.height, keys, heads, own_table, shared, count)
+        _score(unit, at(scores, place), at(queries, place), piece.height, keys, heads, own_table, shared, count)
         for offset in range(piece.height):
             newest = plan.positions[plan.rows[(piece.first_query + offset) // sharing]] - skipped * LANES
             place = (piece.place + offset) * LANES
@@ -139,25 +142,52 @@ def _attend_run(layer: Layer, plan: Plan, run: Run, head: int, floats: Pointer, 
     for panel in range(heads.width // PANEL):
         low = at(keys, half + panel * 2 * SEGMENT)
         high = at(low, SEGMENT)
-        multiply(sums, False, weights, run.height, low, high, shared_table, Walk(shared, stride, ahead, 0))
+        _multiply(unit, sums, False, weights, run.height, low, high, shared_table, Walk(shared, stride, ahead, 0))
         for index in range(run.first_piece, run.end_piece):
             piece = plan.pieces[index]
             place, walk = piece.place * LANES, Walk(piece.blocks - skipped - shared, stride, ahead, 0)
             own_weights, own_table = at(weights, shared * TILE + place), at(table, piece.table_start + shared)
-            multiply(at(sums, place), True, own_weights, piece.height, low, high, own_table, walk)
+            _multiply(unit, at(sums, place), True, own_weights, piece.height, low, high, own_table, walk)
             _write_panel(layer, piece, head, panel, at(sums, place), at(totals, place))
 
 
 @kernel
 def _score(
-    scores: Pointer, queries: Pointer, height: int, keys: Pointer, heads: Heads, table: Pointer, start: int, end: int
+    unit: Pointer,
+    scores: Pointer,
+    queries: Pointer,
+    height: int,
+    keys: Pointer,
+    heads: Heads,
+    table: Pointer,
+    start: int,
+    end: int,
 ) -> None:
     """Reading keys fetches the values behind them, and reading those fetches the next head's keys."""
     half = heads.width * LANES
     stride, walk = heads.keys * 2 * half, Walk(heads.width // LANES, SEGMENT, half, 0)
     for block in range(start, end, 2):
         first, second = at(keys, table[block] * stride), at(keys, table[min(block + 1, end - 1)] * stride)
-        multiply(at(scores, block * TILE), False, queries, height, first, second, None, walk)
+        _multiply(unit, at(scores, block * TILE), False, queries, height, first, second, None, walk)
+
+
+@kernel
+def _multiply(
+    unit: Pointer,
+    out: Pointer,
+    adds: bool,
+    left: Pointer,
+    rows: int,
+    low: Pointer,
+    high: Pointer,
+    table: Pointer | None,
+    walk: Walk,
+) -> None:
+    if IN_USE:  # noqa: SIM102  # numba drops this branch before it compiles what is in it
+        if item_bytes(left) == 2:
+            multiply_tile(unit, out, adds, left, rows, low, high, table, walk)
+            return
+    multiply(out, adds, left, rows, low, high, table, walk)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The one inner loop behind every product, attention's included: a tile times two strips."""
+"""The vector units' inner loop, behind every product and attention: a tile times two strips."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,26 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from .compiler import FEATURES, Definition, call, kernel
-from .simd import FLOATS, LANES, WORDS, Pointer, broadcast, multiply_add, read, read_bfloat16, write
+from .compiler import Definition, call, kernel
+from .simd import (
+    BFLOAT16_INSTRUCTIONS,
+    FIRST_LEVEL,
+    FLOATS,
+    LANES,
+    WORDS,
+    BFloat,
+    Pointer,
+    broadcast,
+    fetch,
+    half_of_pairs,
+    multiply_add,
+    read,
+    read_bfloat16,
+    write,
+)
 from .tiles import ROWS, SCALE_BYTES, TILE, WIDE
 
-_BFLOAT16_DOT = "+avx512bf16" in FEATURES
 _BOTH_STRIPS_UP_TO = ROWS if WIDE else 2  # rows; for more, the registers hold one strip's sums at a time
-_FIRST_LEVEL, _SECOND_LEVEL = 3, 2  # of the caches, as LLVM's prefetch numbers them
 _INDEX, _WORD = ir.IntType(64), ir.IntType(32)
 _BYTE_PAIRS, _SHORT_PAIRS = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16))
 
@@ -42,12 +55,7 @@ def multiply(
     _multiply(out, adds, left, rows, first, second, table, walk)
 
 
-class _BFloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+_BFLOAT_PAIRS = ir.VectorType(BFloat(), 2 * LANES)
 
 
 class _Loop:
@@ -85,18 +93,18 @@ class _Loop:
         with cgutils.for_range(self._builder, _INDEX(LANES // inputs)) as step:
             rights = [self._nth(start, step.index, inputs * LANES) for start in starts]
             for right in rights:
-                self._prefetch(self._builder.gep(right, [lead]))
+                fetch(self._builder, self._builder.gep(right, [lead]))
                 if WIDE and self._table is None:
-                    self._prefetch(self._builder.gep(right, [self._walk.stride]), _FIRST_LEVEL)
+                    fetch(self._builder, self._builder.gep(right, [self._walk.stride]), FIRST_LEVEL)
             if WIDE and len(sums) == ROWS and not self._left_paired:  # the next tile's lines are all needed at once
                 coming = self._nth(self._at(tile, TILE), step.index, ROWS * inputs)
                 for part in range(inputs):
-                    self._prefetch(self._at(coming, part * ROWS), _FIRST_LEVEL)
+                    fetch(self._builder, self._at(coming, part * ROWS), FIRST_LEVEL)
             self._float_step(sums, self._nth(tile, step.index, inputs), rights)
 
     def _float_step(self, sums: _Sums, left: ir.Value, rights: list[ir.Value]) -> None:
         builder = self._builder
-        dot = self._left_paired and self._right_paired and _BFLOAT16_DOT
+        dot = self._left_paired and self._right_paired and BFLOAT16_INSTRUCTIONS
         # AVX-512 can broadcast from memory within a multiply-add. That saves an instruction and costs a load, so
         # every other row does it, through an address for each strip that LLVM cannot see to be the same.
         lefts = [self._opaque(left) if WIDE and not self._left_paired else left for _ in rights]
@@ -120,10 +128,7 @@ class _Loop:
         return self._floats(read(self._builder, right, WORDS), self._right_paired, half)
 
     def _floats(self, words: ir.Value, paired: bool, half: int) -> ir.Value:
-        """A bfloat16 is the top half of a float32, so widening one is exact and costs one instruction."""
-        if paired:
-            words = self._builder.and_(words, WORDS(-(2**16))) if half else self._builder.shl(words, WORDS(16))
-        return self._builder.bitcast(words, FLOATS)
+        return half_of_pairs(self._builder, words, half) if paired else self._builder.bitcast(words, FLOATS)
 
     def _integer_segment(self, sums: _Sums, tile: ir.Value, starts: list[ir.Value], lead: ir.Value) -> None:
         """Exact sums in int32, which 32 products cannot overflow, and then each column's scale."""
@@ -132,7 +137,7 @@ class _Loop:
         with cgutils.for_range(builder, _INDEX(LANES)) as step:
             rights = [self._nth(self._at(start, SCALE_BYTES), step.index, 2 * LANES) for start in starts]
             for right in rights:
-                self._prefetch(builder.gep(right, [lead]))
+                fetch(self._builder, builder.gep(right, [lead]))
             columns = [builder.sext(read(builder, right, _BYTE_PAIRS), _SHORT_PAIRS) for right in rights]
             left = self._nth(tile, step.index, 2)
             for row, cells in enumerate(exact):
@@ -171,11 +176,6 @@ class _Loop:
 
     def _nth(self, address: ir.Value, index: ir.Value, size: int) -> ir.Value:
         return self._builder.gep(address, [self._builder.mul(index, _INDEX(size))])
-
-    def _prefetch(self, address: ir.Value, cache: int = _SECOND_LEVEL) -> None:
-        for_reading, data = _WORD(0), _WORD(1)
-        address = self._builder.bitcast(address, cgutils.voidptr_t)
-        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, _WORD(cache), data)
 
 
 @intrinsic

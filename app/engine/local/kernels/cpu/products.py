@@ -11,10 +11,13 @@ from numpy.typing import DTypeLike, NDArray
 from .compiler import Definition, kernel
 from .finish import GELU_GATE, SILU_GATE, Target, finish  # noqa: F401
 from .inner_loop import Walk, multiply
+from .matrix_loops import BAND, matrix_product, room_floats
+from .matrix_unit import IN_USE
 from .packing import Matrices
 from .simd import (
     LANES,
     Pointer,
+    as_bfloat16,
     at,
     emitting,
     fma,
@@ -28,7 +31,7 @@ from .simd import (
     total,
 )
 from .team import Member, claim, claim_rows
-from .tiles import GROUP, PANEL, ROWS, TILE, Floats, row_of
+from .tiles import GROUP, PANEL, ROWS, TILE, Floats, round_up, row_of
 
 _BLOCK_BYTES = 300_000  # of rows, which stay in a core's own cache while the weights stream past
 _FEWEST_TILES = 36 // ROWS  # with fewer rows than this in a block, memory cannot bring the weights fast enough
@@ -37,17 +40,16 @@ _LARGEST_INT16 = 32767
 
 
 class Scratch(NamedTuple):
-    sums: Floats  # [threads, 2 tiles]
-    # For int8 weights: the left side in int16, and each row's scale, in every lane.
-    integers: NDArray[np.int16]
-    scales: Floats
+    sums: Floats  # a row for each thread
+    operand: NDArray[np.int16]  # the left side as the matrix unit reads it, or else in int16 for int8 weights
+    scales: Floats  # of the int16 rows, each in every lane
 
 
 def scratch(threads: int, rows: int, inputs: int, buffer: Callable[[str, int, DTypeLike], NDArray]) -> Scratch:
     """For products of up to so many rows and inputs. `buffer` gives an aligned array for a name, a size and a type."""
     return Scratch(
-        buffer("sums", threads * 2 * TILE, np.float32).reshape(threads, -1),
-        buffer("operand", rows * inputs, np.int16),
+        buffer("sums", threads * (room_floats(inputs) if IN_USE else 2 * TILE), np.float32).reshape(threads, -1),
+        buffer("operand", round_up(rows, BAND) * inputs, np.int16),
         buffer("scales", rows * LANES, np.float32),
     )
 
@@ -57,6 +59,19 @@ def product(
     member: Member, target: Target, left: Pointer, rows: int, matrices: Matrices, index: int, room: Scratch
 ) -> None:
     """A tiled `left` times one of the matrices, plus its bias."""
+    if IN_USE:
+        weights, segments = pointer(matrices.weights), matrices.weights.shape[3]
+        if item_bytes(left) == 2 and (item_bytes(weights) == 1 or (item_bytes(weights) == 2 and segments % 2 == 0)):
+            own, bands = pointer(room.sums[member.number]), as_bfloat16(pointer(room.operand))
+            matrix_product(member, target, left, rows, matrices, index, own, bands)
+            return
+    _vector_product(member, target, left, rows, matrices, index, room)
+
+
+@kernel
+def _vector_product(
+    member: Member, target: Target, left: Pointer, rows: int, matrices: Matrices, index: int, room: Scratch
+) -> None:
     _, _, panels, segments, stride = matrices.weights.shape
     weights, biases = pointer(matrices.weights[index]), pointer(matrices.biases[index])
     sums, scales = pointer(room.sums[member.number]), pointer(room.scales)
@@ -64,9 +79,9 @@ def product(
     inputs, strip_size = segments * (GROUP if quantized else LANES), segments * stride
     if quantized:
         for row in claim_rows(member, rows):
-            integers = at(pointer(room.integers), row // ROWS * ROWS * inputs + row % ROWS * GROUP)
+            integers = at(pointer(room.operand), row // ROWS * ROWS * inputs + row % ROWS * GROUP)
             _quantize_row(integers, at(scales, row * LANES), row_of(left, inputs, row), inputs)
-    operand = _operand(weights, left, pointer(room.integers))
+    operand = _operand(weights, left, pointer(room.operand))
 
     tiles = (rows + ROWS - 1) // ROWS
     at_once = max(_FEWEST_TILES, _BLOCK_BYTES // (ROWS * inputs * item_bytes(operand)))

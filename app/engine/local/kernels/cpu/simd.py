@@ -14,12 +14,14 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
-from .compiler import Definition, Emitter, call
+from .compiler import FEATURES, Definition, Emitter, call
 
 LANES = 16
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
+BFLOAT16_INSTRUCTIONS = "+avx512bf16" in FEATURES
+FIRST_LEVEL, SECOND_LEVEL = 3, 2  # of the caches, as LLVM's prefetch numbers them
 _ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in its low bits
 
 _Combine = Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
@@ -44,6 +46,11 @@ class Lanes(Protocol):
 class _LanesType(types.Type):
     def __init__(self) -> None:
         super().__init__(name="Lanes")
+
+
+class BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 _lanes = _LanesType()
@@ -72,6 +79,17 @@ def read_bfloat16(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.bitcast(builder.shl(builder.zext(read(builder, address, _HALVES), WORDS), WORDS(16)), FLOATS)
 
 
+def half_of_pairs(builder: ir.IRBuilder, words: ir.Value, half: int) -> ir.Value:
+    """A bfloat16 is the top half of a float32, so widening one is exact and costs one instruction."""
+    return builder.bitcast(builder.and_(words, WORDS(-(2**16))) if half else builder.shl(words, WORDS(16)), FLOATS)
+
+
+def fetch(builder: ir.IRBuilder, address: ir.Value, cache: int = SECOND_LEVEL) -> None:
+    word, for_reading, data = ir.IntType(32), 0, 1
+    address = builder.bitcast(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, word(for_reading), word(cache), word(data))
+
+
 def multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, addend: ir.Value) -> ir.Value:
     return call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, addend)
 
@@ -82,6 +100,9 @@ def _rounded(builder: ir.IRBuilder, value: ir.Value, element: types.Type) -> ir.
         return value
     if element == types.int16:
         return builder.trunc(builder.bitcast(builder.fadd(value, FLOATS(_ROUNDER)), WORDS), _HALVES)
+    if BFLOAT16_INSTRUCTIONS:
+        halves = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloat(), LANES), value)
+        return builder.bitcast(halves, _HALVES)
     bits = builder.bitcast(value, WORDS)
     odd = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(1))
     return builder.trunc(builder.lshr(builder.add(bits, builder.add(odd, WORDS(0x7FFF))), WORDS(16)), _HALVES)
@@ -100,6 +121,23 @@ def at(_: object, address: types.CPointer, elements: types.Integer) -> Definitio
     return address(address, types.int64), emitting(lambda builder, start, offset: builder.gep(start, [offset]))
 
 
+def _cast(element: types.Type) -> Callable[[Pointer], Pointer]:
+    @intrinsic
+    def apply(_: object, address: types.CPointer) -> Definition:
+        kind = ir.IntType(element.bitwidth).as_pointer()
+        return types.CPointer(element)(address), emitting(lambda builder, place: builder.bitcast(place, kind))
+
+    return apply
+
+
+as_bytes, as_bfloat16 = _cast(types.uint8), _cast(types.uint16)
+
+
+@intrinsic
+def prefetch(_: object, address: types.CPointer) -> Definition:
+    return types.void(address), emitting(fetch)
+
+
 @intrinsic
 def item_bytes(_: object, address: types.CPointer) -> Definition:
     """A constant, so a branch on it costs nothing."""
@@ -110,6 +148,9 @@ def item_bytes(_: object, address: types.CPointer) -> Definition:
 def load(_: object, address: types.CPointer) -> Definition:
     if address.dtype == types.float32:
         return _lanes(address), emitting(lambda builder, place: read(builder, place, FLOATS))
+    if address.dtype == types.int8:
+        small = ir.VectorType(ir.IntType(8), LANES)
+        return _lanes(address), emitting(lambda builder, place: builder.sitofp(read(builder, place, small), FLOATS))
     return _lanes(address), emitting(read_bfloat16)
 
 
@@ -140,6 +181,34 @@ def scatter(
 @intrinsic
 def splat(_: object, scalar: types.Number) -> Definition:
     return _lanes(types.float32), emitting(broadcast)
+
+
+@intrinsic(prefer_literal=True)
+def unpaired(_: object, pairs: types.Type, half: types.IntegerLiteral) -> Definition:
+    """The first or the second of the two bfloat16 values that each lane's bits hold."""
+
+    def emit(builder: ir.IRBuilder, lanes: ir.Value, _: ir.Value) -> ir.Value:
+        return half_of_pairs(builder, builder.bitcast(lanes, WORDS), half.literal_value)
+
+    return _lanes(_lanes, half), emitting(emit)
+
+
+@intrinsic(prefer_literal=True)
+def doubled(_: object, value: types.Type, half: types.IntegerLiteral) -> Definition:
+    """The first or the second eight lanes, each twice in a row."""
+    order = WORDS([(half.literal_value * LANES + lane) // 2 for lane in range(LANES)])
+    return _lanes(_lanes, half), emitting(lambda builder, lanes, _: builder.shuffle_vector(lanes, lanes, order))
+
+
+@intrinsic
+def flushed(_: object, value: types.Type) -> Definition:
+    """With zero in place of a subnormal."""
+
+    def emit(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
+        tiny = builder.fcmp_ordered("<", call(builder, "llvm.fabs.v16f32", FLOATS, lanes), FLOATS(2.0**-126))
+        return builder.select(tiny, FLOATS(0.0), lanes)
+
+    return _lanes(_lanes), emitting(emit)
 
 
 @intrinsic

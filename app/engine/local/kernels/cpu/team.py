@@ -25,6 +25,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from .compiler import Definition, call, kernel, lowered
+from .matrix_unit import MODE
 from .simd import Pointer, at, emitting, pointer
 from .tiles import ROWS
 
@@ -60,7 +61,7 @@ def entry_point(function: Callable[[Member, _Work], None]) -> Callable[[int, _Wo
     # numba caches no closure, so this is a copy with other globals. It watches one file, so the name digests them all.
     entry = FunctionType(_entry.__code__, globals() | {"_on_every_thread": _starter(function)})
     files = sorted({*Path(__file__).parent.glob("*.py"), Path(inspect.getfile(function))})
-    entry.__qualname__ = f"{function.__name__}_{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x}"
+    entry.__qualname__ = f"{function.__name__}_{MODE}_{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x}"
     compiled = numba.njit(cache=True, nogil=True)(entry)
     # Processes that start together would each compile it, and could mix up the cache's numbered files.
     compiled.compile = FileLock(Path(compiled.stats.cache_path) / f"{function.__name__}.lock")(compiled.compile)
