@@ -34,7 +34,7 @@ class Speculation:
 
     def drafted(self, step: Step, max_tokens: int) -> Step:
         rows = len(step.chunks)
-        if step.tokens > rows or rows > 2 * self._fixed_cost:
+        if step.tokens > rows or 2 * rows > self._fixed_cost:  # more rows leave no time to spare
             return step
         least_chance, room = rows / (self._fixed_cost + rows), (max_tokens - rows) // rows
         only_bulk, chunks = all(chunk.bulk for chunk in step.chunks), []
