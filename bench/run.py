@@ -24,8 +24,8 @@ SERVED_PARTS = (
     *("lasttoken", "lasttoken-no-speculation", "lasttoken-int8", "released", "baseline", "careful"),
     *("openvino", "llama.cpp", "libllama", "libllama-q8", "vllm", "lasttoken-vllm", *SECTIONS),
 )
-IN_PROCESS_PARTS = ("engine", "baseline", "careful", "accuracy", "limit", "generate-batch")
-_USE_STOCK_DTYPE = {"baseline", "careful", "generate-batch"}
+IN_PROCESS_PARTS = ("engine", "baseline", "careful", "accuracy", "limit")
+_USE_STOCK_DTYPE = {"baseline", "careful"}
 _ROUNDS_SHARE = 0.9  # of a time limit, when sections follow
 
 

@@ -20,9 +20,7 @@ PEERS = {
     "llama.cpp": "llama_cpp:LlamaCpp",
     "libllama": "libllama:Libllama",
     "openvino": "openvino:OpenVino",
-    "ctranslate2": "ctranslate2:CTranslate2",
     "vllm": "vllm:Vllm",
-    "generate-batch": "generate_batch:GenerateBatch",
 }
 INT8_PEERS = {"libllama-q8": "libllama:LibllamaQ8"}
 CONTENDERS = OURS | SCRIPTS | PEERS | INT8_PEERS

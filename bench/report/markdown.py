@@ -19,8 +19,6 @@ _LABELS = {
     "vllm": "vLLM",
     "careful": "careful transformers",
     "openvino": "OpenVINO GenAI",
-    "ctranslate2": "CTranslate2",
-    "generate-batch": "transformers generate_batch",
 }
 
 Speeds = dict[str, dict[str, Record]]  # by contender, then workload

@@ -24,7 +24,7 @@ def save(path, *records, **plan):
 @pytest.fixture
 def first(tmp_path):
     rates = [speed("lasttoken", 600), speed("baseline", 100, runs=1), speed("llama.cpp", 300), speed("openvino", 580)]
-    return save(tmp_path / "first.json", *rates, {"kind": "failure", "part": "ctranslate2", "reason": "a | b"})
+    return save(tmp_path / "first.json", *rates, {"kind": "failure", "part": "libllama", "reason": "a | b"})
 
 
 def test_report_compares_against_the_baseline_and_the_fastest_peer(first, tmp_path, capsys):
@@ -36,7 +36,7 @@ def test_report_compares_against_the_baseline_and_the_fastest_peer(first, tmp_pa
     assert "| over the fastest peer | 1.03 (1.03 to 1.03, 3) OpenVINO GenAI |" in report
     assert "| the workloads | 3.50 GB |" in report
     assert "| llama.cpp | bfloat16 | 300 | 1 of 2 | 1 |" in report
-    assert r"| ctranslate2 |  | a \| b |" in report
+    assert r"| libllama |  | a \| b |" in report
     assert "OpenVINO GenAI (bfloat16)" in (tmp_path / "chart.svg").read_text()
 
 
@@ -60,10 +60,10 @@ def test_a_file_of_the_first_format_opens(tmp_path, capsys):
 
 
 def test_a_later_run_replaces_its_parts_and_is_named(first, tmp_path, capsys):
-    main(["report", first, save(tmp_path / "later.json", speed("ctranslate2", 1200))])
+    main(["report", first, save(tmp_path / "later.json", speed("libllama", 1200))])
     report = capsys.readouterr().out
-    assert "0.50 (0.50 to 0.50, 3) CTranslate2" in report
-    assert "Measured in a later run: ctranslate2." in report
+    assert "0.50 (0.50 to 0.50, 3) llama.cpp" in report
+    assert "Measured in a later run: libllama." in report
     assert "Not measured" not in report
 
 
