@@ -62,7 +62,7 @@ def test_a_file_of_the_first_format_opens(tmp_path, capsys):
 def test_a_later_run_replaces_its_parts_and_is_named(first, tmp_path, capsys):
     main(["report", first, save(tmp_path / "later.json", speed("libllama", 1200))])
     report = capsys.readouterr().out
-    assert "0.50 (0.50 to 0.50, 3) llama.cpp" in report
+    assert "0.50 (0.50 to 0.50, 3) llama.cpp's library" in report
     assert "Measured in a later run: libllama." in report
     assert "Not measured" not in report
 
