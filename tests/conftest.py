@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from tests.support.servers import serve
 _KEPT = ("LASTTOKEN_TEST", "LASTTOKEN_AMX")
 for name in [name for name in os.environ if name.startswith("LASTTOKEN_") and not name.startswith(_KEPT)]:
     del os.environ[name]
+_NOTES = tempfile.TemporaryDirectory()  # of passed parity checks, which must not come from another run
+os.environ["HF_ASSETS_CACHE"] = _NOTES.name
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which transformers may do
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from lasttoken.model.hardware import cpu_has
-from lasttoken.verifier.verifier import Verifier, Verifiers
+from lasttoken.verifier.verifier import Verifier
+from lasttoken.verifier.versions import Verifiers
 from tests.support.models import save_tiny
 from tests.support.services import ask, assert_exact_states, service_on
 from tests.support.stock import TOLERANCE, Stock, difference

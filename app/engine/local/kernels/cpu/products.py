@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
 from .compiler import Definition, kernel
-from .finish import GELU_GATE, SILU_GATE, Target, finish  # noqa: F401
+from .finish import Target, finish
 from .inner_loop import Walk, multiply
 from .matrix_loops import BAND, matrix_product, room_floats
 from .matrix_unit import IN_USE
