@@ -18,6 +18,7 @@ _MODULES = {
     "train-verifier": "kinds",
     "evaluate-verifier": "kinds",
     "review": "review",
+    "feedback": "feedback",
     "answer": "answer",
     "eval": "evaluate",
     "tokenize": "kinds",

@@ -28,12 +28,15 @@ def invert(
     trained = Inverter.load(inverter)
     if len(content := vectors.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise TooLarge(f"The vectors take more than {MAX_BYTES} bytes: split them")
-    states = read_vectors(content, trained.origin)
+    states = read_vectors(content, trained.origin, _warn)
     if unusual := int(trained.is_unusual(states).sum()):
-        typer.echo(
-            f"Warning: {unusual} of {len(states)} vectors are unlike those this inverter was trained on. "
-            "A vector of another model or layer, or a normalised one, gives meaningless text.",
-            err=True,
+        _warn(
+            f"{unusual} of {len(states)} vectors are unlike those this inverter was trained on. "
+            "A vector of another model or layer, or a normalised one, gives meaningless text."
         )
     for text in trained.invert(states):
         typer.echo(json.dumps(text, ensure_ascii=False))
+
+
+def _warn(message: str) -> None:
+    typer.echo(f"Warning: {message}", err=True)

@@ -14,7 +14,7 @@ from ..core.settings import Settings
 from ..core.strict import parse
 from ..jobs.job import Job, JobList
 from ..jobs.key import read_admin_key
-from .options import options_from
+from .options import ServerUrl, options_from
 
 
 def register(app: typer.Typer) -> None:
@@ -24,9 +24,7 @@ def register(app: typer.Typer) -> None:
 @options_from(Settings, only=("data_dir", "admin_key"))
 def jobs(
     job_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Print this job in full, as JSON.")] = None,
-    url: Annotated[
-        str | None, typer.Option(help="The server. Default: this machine, at LASTTOKEN_PORT or 8000.")
-    ] = None,
+    url: ServerUrl = None,
     **values: Any,
 ) -> None:
     """Show a server's jobs."""

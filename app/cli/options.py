@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from ..core.errors import InvalidInput
 
 Command = Callable[..., Any]
+ServerUrl = Annotated[str | None, typer.Option(help="The server. Default: this machine, at LASTTOKEN_PORT or 8000.")]
 
 
 def options_from(model: type[BaseModel], only: Collection[str] | None = None) -> Callable[[Command], Command]:

@@ -44,25 +44,21 @@ class Connection:
             raise errors.InvalidInput(f"{url!r} is not a URL: {error}") from None
         if base_url.scheme not in ("http", "https") or not base_url.host:
             raise errors.InvalidInput(f"The URL must start with http:// or https://, got {url!r}")
-        if not api_key.isprintable():
-            raise errors.InvalidInput("The API key holds a line break or another control character")
-        headers = {"Content-Type": "application/json", "Accept": "application/json"}
-        if api_key:
-            headers["Authorization"] = f"Bearer {api_key}"
         self._http = httpx.Client(
             base_url=base_url,
-            headers=httpx.Headers(headers, encoding="utf-8"),
+            headers={"Content-Type": "application/json", "Accept": "application/json", **_bearer(api_key)},
             timeout=httpx.Timeout(timeout, connect=30),
             # Shorter than uvicorn's 5 s, so that no request goes out on a connection that is being closed.
             limits=httpx.Limits(keepalive_expiry=2),
         )
         self._retries = retries
 
-    def call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    def call(self, method: str, path: str, body: Mapping[str, Any] | None = None, *, key: str = "") -> Any:
+        """`key` stands in for the connection's own."""
         content = None if body is None else to_json(body)
         for attempt in range(self._retries + 1):
             try:
-                response = self._http.request(method, path, content=content)
+                response = self._http.request(method, path, content=content, headers=_bearer(key))
             except httpx.RequestError as error:
                 raise errors.Unavailable(f"No reply from {self._http.base_url}: {error!r}") from None
             if response.status_code not in (429, 503) or attempt == self._retries:
@@ -74,6 +70,12 @@ class Connection:
         self._http.close()
 
 
+def _bearer(key: str) -> dict[str, Any]:
+    if not key.isprintable():
+        raise errors.InvalidInput("The API key holds a line break or another control character")
+    return {"Authorization": f"Bearer {key}".encode()} if key else {}
+
+
 def _seconds_to_wait(response: httpx.Response, attempt: int) -> float:
     asked = response.headers.get("Retry-After", "")
     backoff = 0.5 * 2 ** min(attempt, 10) * (1 + random.SystemRandom().random() / 4)
@@ -81,6 +83,8 @@ def _seconds_to_wait(response: httpx.Response, attempt: int) -> float:
 
 
 def _read(response: httpx.Response) -> Any:
+    if response.status_code == 204:
+        return None
     if response.headers.get("Content-Type") == tensor_reply.MEDIA_TYPE:
         return tensor_reply.unpack(response.content)
     try:

@@ -6,8 +6,9 @@ from multiprocessing.pool import ThreadPool
 from rich.console import Console
 from rich.progress import track
 
-from ..api.request import PredictRequest, input_seeds
-from ..core.errors import Conflict, InvalidInput, TooLarge
+from ..api.reply import join_replies
+from ..api.request import PredictRequest
+from ..core.errors import InvalidInput, TooLarge
 from .connection import Body
 
 _IN_FLIGHT = 2  # the next part keeps the batch full while the last rows of this one finish
@@ -16,12 +17,8 @@ _IN_FLIGHT = 2  # the next part keeps the batch full while the last rows of this
 class Parts:
     def __init__(self, body: Body, request: PredictRequest, rows_per_part: int, send: Callable[[Body], Body]) -> None:
         parameters, count = request.parameters, len(request.items)
-        seeds = input_seeds(parameters.seed, count) if isinstance(parameters.seed, int) else parameters.seed
-        lists = {"seed": seeds, "answers": parameters.answers}
+        lists = {"seed": request.seeds(), "answers": parameters.answers}
         self._per_input = {name: values for name, values in lists.items() if values is not None}
-        for name, values in self._per_input.items():
-            if len(values) != count:
-                raise InvalidInput(f"parameters.{name} has {len(values)} entries for {count} inputs")
         size = max(1, rows_per_part // parameters.drawn)
         self._spans = [range(count)[start : start + size] for start in range(0, count, size)]
         self._body = body
@@ -48,23 +45,11 @@ class Parts:
         except InvalidInput as error:
             if isinstance(error, TooLarge) and len(span) > 1:
                 middle = len(span) // 2
-                return join([self._reply(span[:middle]), self._reply(span[middle:])])
+                return join_replies([self._reply(span[:middle]), self._reply(span[middle:])])
             if span.start:
                 cause = f"{error.args[0]} (in the part that starts at input {span.start})"
                 raise type(error)(cause, error.field) from None
             raise
 
 
-def join(replies: list[Body]) -> Body:
-    """Every list in a reply has one entry per row or per input; all else describes the model."""
-    whole = dict(replies[0])
-    if warnings := dict.fromkeys(reply["warning"] for reply in replies if "warning" in reply):
-        whole["warning"] = " ".join(warnings)  # an input of a later part may be the cause
-    for key, value in whole.items():
-        if isinstance(value, list):
-            whole[key] = [entry for reply in replies for entry in reply[key]]
-        elif isinstance(value, dict):
-            whole[key] = {name: [entry for reply in replies for entry in reply[key][name]] for name in value}
-        elif key in ("fingerprint", "dtype") and any(reply[key] != value for reply in replies):
-            raise Conflict(f"The served model's {key} changed between two parts of one request")
-    return whole
+join = join_replies

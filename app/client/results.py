@@ -41,7 +41,13 @@ class Result:
     warning: str | None
     positions: list[list[int]] | None
     unfamiliar: list[int] | None
+    answer_start: list[int] | None
     answer: list[str | None] | None
+    accepted: list[int] | None
+    reason: list[str | None] | None
+    spans: list[list[dict[str, Any]]] | None
+    answered_by: list[str | None] | None
+    answer_id: list[str] | None
     confidence: list[float | None] | None
     samples: list[int] | None
     tokens_spent: list[int] | None

@@ -23,6 +23,8 @@ from .paths import Paths
 
 LOADING_SETTINGS = ("model", "revision", "adapter", "dtype", "quantize", "device", "runner", "threads", "kv_cache_mb")
 MODEL_SETTINGS = (*LOADING_SETTINGS, "api_key")
+_MEANING = ("entailment_model",)
+_UPSTREAMS = (*_MEANING, "upstream", "upstream_timeout_seconds", "upstream_concurrency")
 _READ_FIRST = ("verdict", "findings", "warnings", "next_step")
 
 
@@ -42,6 +44,8 @@ class Kind:
     """Under `accelerate launch` every process runs it; otherwise only the first does."""
     spreads: bool = False
     """With a `ray_address`, its shards are Ray tasks."""
+    also_takes: tuple[str, ...] = ()
+    """More of the operator's settings."""
 
     @property
     def settings(self) -> type[JobSettings]:
@@ -52,7 +56,7 @@ class Kind:
     def operator_settings(self) -> tuple[str, ...]:
         """The fields of `Settings` that a local run takes; under a server they are the server's."""
         cluster = ("ray_address",) if self.spreads else ()
-        return ("data_dir", "trust_remote_code", *(MODEL_SETTINGS if self.predicts else ()), *cluster)
+        return ("data_dir", "trust_remote_code", *(MODEL_SETTINGS if self.predicts else ()), *cluster, *self.also_takes)
 
     def parse(self, values: Any, paths: Paths) -> JobSettings:
         paths.reads = []
@@ -132,13 +136,32 @@ def _holds_something(path: Path) -> bool:
 
 _TRAIN = "Run train-verifier on this store."
 
-collect = Kind("collect", "Store a dataset's answers, labels and states.", _TRAIN, "store", predicts=True, spreads=True)
-relabel = Kind("relabel", "Give a store other labels, from a file or a grading.", _TRAIN, "store")
-train_verifier = Kind(
-    "train-verifier", "Train a verifier on stored states, and report on it.", writes="verifier", distributed=True
+collect = Kind(
+    "collect",
+    "Store a dataset's answers, labels and states.",
+    _TRAIN,
+    "store",
+    predicts=True,
+    spreads=True,
+    also_takes=_UPSTREAMS,
 )
-evaluate_verifier = Kind("evaluate-verifier", "Compare verifiers on any store of their model.")
-answer_questions = Kind("answer", "Answer each question of a file, or abstain.", predicts=True)
+relabel = Kind(
+    "relabel", "Give a store other labels, from a file or a grading.", _TRAIN, "store", also_takes=_UPSTREAMS
+)
+train_verifier = Kind(
+    "train-verifier",
+    "Train a verifier on stored states, and report on it.",
+    writes="verifier",
+    distributed=True,
+    also_takes=_MEANING,
+)
+evaluate_verifier = Kind("evaluate-verifier", "Compare verifiers on any store of their model.", also_takes=_MEANING)
+answer_questions = Kind(
+    "answer",
+    "Answer each question of a file, or abstain; or check the answers that it has.",
+    predicts=True,
+    also_takes=_UPSTREAMS,
+)
 run_eval = Kind(
     "eval",
     "Run lm-eval tasks, and keep each sample's state, answer, score and cap flag.",
