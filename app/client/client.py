@@ -81,7 +81,7 @@ class Client:
         self.post("/feedback", {"answer_id": answer_id, "label": None if label is None else _as_label(label)})
 
     def review(self, verifier: str, accuracy: float, labels: Mapping[str, int | None] | None = None) -> Body:
-        """Gives these labels, by `answer_id`. Returns the `items` to judge next and the `state`. Needs the admin key."""
+        """Gives these labels, by `answer_id`. Returns the `items` to judge next, and the `state`."""
         path = f"/admin/review/{quote(verifier, safe='')}?accuracy={float(accuracy)}"
         if not labels:
             return self._connection.call("GET", path, key=self._admin_key)

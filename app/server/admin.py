@@ -61,8 +61,9 @@ class Admin:
         router.post("/jobs/{id}/resume", status_code=202, openapi_extra=_CHANGES)(self.resume_job)
         router.get("/jobs/{id}/logs", response_class=PlainTextResponse)(self.get_logs)
         router.get("/jobs/{id}/download", response_class=StreamingResponse)(self.download_outputs)
-        router.include_router(admin_files.create_router(self._paths, self._table))
-        router.include_router(admin_library.create_router(Library(self._paths, self._table)))
+        library = Library(self._paths, self._table)
+        router.include_router(admin_files.create_router(self._paths, library))
+        router.include_router(admin_library.create_router(library))
 
     async def require_key(self, bearer: Bearer) -> None:
         if not hmac.compare_digest(bearer.credentials.encode("latin-1") if bearer else b"", self._key):

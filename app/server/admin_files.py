@@ -1,24 +1,21 @@
 """Uploads and downloads, streamed so that their size does not matter."""
 
-import hashlib
 import threading
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from anyio import from_thread
 from fastapi import APIRouter, Request
-from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, StreamingResponse
 
-from ..core.errors import Conflict, InvalidInput, NotFound, Overloaded, TooLarge
-from ..core.files import atomic_write, explaining_disk_errors, find_files, free_bytes, nearest_existing
+from ..core.errors import InvalidInput, NotFound, Overloaded
+from ..core.files import explaining_disk_errors, find_files
 from ..jobs.confinement import ConfinedPaths
-from ..jobs.table import JobTable
-from ..pipelines.ownership.claims import claimed
-from ..pipelines.ownership.owners import check_owner
+from ..jobs.library.changes import Library
+from ..jobs.library.entries import Upload
 from . import bodies
 from .gateway import gateway_of
 
@@ -30,13 +27,7 @@ _CHUNK_BYTES = 2**20
 _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
 
-class Upload(BaseModel):
-    name: str
-    bytes: int
-    sha256: str
-
-
-def create_router(paths: ConfinedPaths, table: JobTable) -> APIRouter:
+def create_router(paths: ConfinedPaths, library: Library) -> APIRouter:
     router = APIRouter()
     arriving = threading.BoundedSemaphore(MAX_UPLOADS)
 
@@ -48,21 +39,12 @@ def create_router(paths: ConfinedPaths, table: JobTable) -> APIRouter:
         if not arriving.acquire(blocking=False):
             raise Overloaded(f"{MAX_UPLOADS} uploads are under way, which is the limit")
         try:
-            return await run_in_threadpool(store, name, request, overwrite)
+            size = int(request.headers.get("content-length", 0))
+            return await run_in_threadpool(library.upload, name, _pieces(request), size, overwrite)
         except ClientDisconnect:
             raise InvalidInput(f"The upload of {name} broke off") from None
         finally:
             arriving.release()
-
-    def store(name: str, request: Request, overwrite: bool) -> Upload:
-        paths.require_shown(path := paths.place(Path(name)))
-        _check_upload(name, path, request, overwrite)
-        with explaining_disk_errors(), claimed(writes=[path], follow_links=False):
-            replaces = path.exists()
-            size, digest = _receive(request, path, lambda: _check_upload(name, path, None, overwrite))
-            if replaces:
-                table.note_change(paths.show(path), "replaced")
-        return Upload(name=paths.show(path), bytes=size, sha256=digest)
 
     @router.get("/reports/{name:path}", response_class=FileResponse)
     def show_report(name: str) -> FileResponse:
@@ -82,26 +64,11 @@ def create_router(paths: ConfinedPaths, table: JobTable) -> APIRouter:
     return router
 
 
-def _check_upload(name: str, path: Path, request: Request | None, overwrite: bool) -> None:
-    if path.is_dir() or not nearest_existing(path.parent).is_dir():
-        raise Conflict(f"{name or 'An empty name'} is a folder, or lies under a file")
-    check_owner(path, writes=None)
-    if path.exists() and not overwrite:
-        raise Conflict(f"{name} exists already: add ?overwrite=true to replace it")
-    size, free = int(request.headers.get("content-length", 0)) if request else 0, free_bytes(path)
-    if size > free:
-        raise TooLarge(f"The upload has {size:,} bytes, and the disk has room for {free:,}")
-
-
-def _receive(request: Request, path: Path, check_again: Callable[[], None]) -> tuple[int, str]:
+def _pieces(request: Request) -> Iterator[bytes]:
     """Runs in a thread, and asks the event loop for each piece."""
-    digest, pieces = hashlib.sha256(), bodies.pieces(request, gateway_of(request).settings)
-    with atomic_write(path) as file:
-        while piece := from_thread.run(pieces.__anext__):  # an empty piece ends the stream
-            file.write(piece)
-            digest.update(piece)
-        check_again()  # a store may have come to be in its folder meanwhile
-        return file.tell(), digest.hexdigest()
+    pieces = bodies.pieces(request, gateway_of(request).settings)
+    while piece := from_thread.run(pieces.__anext__):  # an empty piece ends the stream
+        yield piece
 
 
 def zip_response(paths: ConfinedPaths, outputs: list[str], file_name: str) -> StreamingResponse:

@@ -1,7 +1,11 @@
+from dataclasses import fields
+
 import numpy as np
 import pytest
 
 from lasttoken import Client
+from lasttoken.api.reply import PredictReply
+from lasttoken.client import Result
 from lasttoken.core import errors
 from tests.support.models import SMOL
 from tests.support.random_verifier import write_verifier
@@ -40,6 +44,19 @@ def test_generate_gives_stock_states_as_arrays(smol_server):
         assert difference(result.hidden[row], states[-1][-1]) <= TOLERANCE
         assert difference(result.hidden_by_layer[15][row], states[15][-1]) <= TOLERANCE
         assert difference(result.prompt_hidden[row], states[-1][len(prompt) - 1]) <= TOLERANCE
+
+
+def test_a_result_has_every_column_of_a_reply():
+    for_other_clients = {"normalized", "generated_text", "details"}
+    assert {field.name for field in fields(Result)} == PredictReply.model_fields.keys() - for_other_clients
+
+
+def test_a_text_that_was_cut_is_flagged_and_told(smol_server):
+    with pytest.warns(UserWarning, match="1 of 2 texts were too long"):
+        assert Client(smol_server).embed(["A cat", "A cat sat on a mat"], max_length=3).hit_cap.tolist() == [
+            False,
+            True,
+        ]
 
 
 def test_embed_takes_arrays_and_keeps_each_answer_with_its_input(smol_server):

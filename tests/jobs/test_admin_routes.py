@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,12 +11,14 @@ import zipfile
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 import torch
 
 from tests.support.admin import AdminClient, is_gone, wait_for
 from tests.support.corpora import DELIMITER, prose, wrapped
 from tests.support.servers import serve
+from tests.support.stores import sample, write_store
 
 API_KEY = "inference-key"
 DISK_BYTES = 24 * 2**20
@@ -56,7 +59,6 @@ def test_no_route_opens_without_the_admin_key(admin):
             assert {stranger.request(method, path, content="{").status_code for method, path in routes} == {401}
 
 
-@pytest.mark.slow
 def test_a_job_from_a_full_disk_to_its_download(admin, settings, tiny_llama):
     from transformers import AutoTokenizer
 
@@ -85,6 +87,19 @@ def test_a_job_from_a_full_disk_to_its_download(admin, settings, tiny_llama):
     assert labels[labels >= 0].tolist() == wrapped(AutoTokenizer.from_pretrained(tiny_llama), DOCUMENTS[-1])
     assert admin.post("/jobs/tokenize", json=job["settings"]).status_code == 409
     assert {admin.post(f"/jobs/{job_id}/{action}").status_code for action in ("cancel", "resume")} == {409}
+
+
+def test_deleting_a_store_frees_a_full_disk(admin):
+    if not admin.has_small_disk:
+        pytest.skip("This system lets no test mount a small disk")
+    write_store(admin.data_dir / "source", [sample(0, "a", 1, references=["a"])], {4: np.ones((1, 2**18))})
+    job = admin.ended(admin.submit("relabel", store="source", output="copy", grading="exact"))
+    with (admin.data_dir / "filler").open("wb", buffering=0) as filler:
+        filler.write(bytes(DISK_BYTES))
+    assert [admin.delete(f"/library/stores/{name}").status_code for name in ("copy", "source")] == [204, 204]
+    assert admin.job(job["id"])["output_state"] == "deleted"
+    assert shutil.disk_usage(admin.data_dir).free >= 2**19
+    assert admin.delete("/library/files/filler").status_code == 204
 
 
 def test_cancel_stops_the_worker_and_the_command_shows_it(admin, settings):

@@ -5,7 +5,6 @@ import random
 from contextlib import ExitStack
 
 import numpy as np
-import pytest
 
 from lasttoken.pipelines.kinds import tokenize
 from lasttoken.store.states import StateStore
@@ -13,10 +12,9 @@ from tests.support.admin import AdminClient, is_gone, wait_for
 from tests.support.corpora import DELIMITER, contents, small_tokenizer
 from tests.support.servers import serve
 
-DOCUMENTS, QUESTIONS, CHUNK_SIZE = 150_000, 400, 1000
+DOCUMENTS, QUESTIONS, CHUNK_SIZE = 60_000, 400, 500
 
 
-@pytest.mark.slow
 def test_killed_jobs_end_as_undisturbed_ones(tmp_path, tiny_llama):
     chance = random.Random(4)
     small_tokenizer().save_pretrained(tmp_path / "tokenizer")
@@ -26,7 +24,7 @@ def test_killed_jobs_end_as_undisturbed_ones(tmp_path, tiny_llama):
     tokenizing = {"input_file": str(tmp_path / "corpus.txt"), "model_id": str(tmp_path / "tokenizer")}
     tokenizing |= {"max_length": 12, "overlap_size": 2, "chunk_size": CHUNK_SIZE}
     collecting = {"input_file": "questions.jsonl", "n": 2, "max_new_tokens": 4, "concurrency": 2, "chat": False}
-    flags = ["--model", tiny_llama, "--dtype", "float32", "--no-compiled", "--data-dir", tmp_path]
+    flags = ["--model", tiny_llama, "--dtype", "float32", "--kernels", "torch", "--data-dir", tmp_path]
 
     with ExitStack() as cleanup:
 

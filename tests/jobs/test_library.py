@@ -10,79 +10,15 @@ import sys
 import numpy as np
 import pytest
 
-from lasttoken import Settings, StateStore, relabel
+from lasttoken import StateStore, relabel
 from lasttoken.core.errors import Conflict
 from lasttoken.jobs.data_dir import holding
-from lasttoken.jobs.table import JobTable
 from lasttoken.jobs.time_left import Pace
-from lasttoken.jobs.worker import run_job
 from lasttoken.store import pages as state_pages
 from lasttoken.store import states
 from lasttoken.store.writer import StoreWriter
-from tests.server.serving import served
-from tests.support.random_verifier import write_verifier
-from tests.support.stores import ORIGIN, as_version_1, sample, write_store
-
-ROWS = 30
-ODD = "in/<b> #1 100% é?.csv"
-
-
-@pytest.fixture
-def data(tmp_path):
-    data = tmp_path / "data"
-    samples = [sample(row, f"text {row}", row % 2, references=["0"], hit_cap=int(row == 29)) for row in range(ROWS)]
-    write_store(data / "runs/store", samples, {4: np.ones((ROWS, 2))})
-    write_store(data / "runs/store/greedy", samples[:1], {4: np.ones((1, 2))})
-    write_verifier(data / "verifiers/judge", ORIGIN | {"hidden": [[1, 1]]})
-    (data / "in").mkdir()
-    (data / ODD).write_text("id,label\n0/text 0,1\n")
-    return data
-
-
-def serving(data):
-    return served(Settings(data_dir=data, admin_key="key"))
-
-
-@pytest.fixture
-def http(data):
-    with serving(data) as http:
-        yield as_admin(http)
-
-
-def as_admin(http):
-    http.headers["Authorization"], http.base_url = "Bearer key", f"{http.url}/admin"
-    return http
-
-
-def names(http):
-    listing = http.get("/library").json()
-    return [[entry["name"] for entry in listing[kind]] for kind in ("files", "stores", "verifiers")]
-
-
-def refusal(response):
-    return f"{response.status_code} {response.json()['error']}"
-
-
-def submit(http, **changes):
-    settings = {"store": "runs/store", "output": "new", "labels_file": ODD} | changes
-    return http.post("/jobs/relabel", json=settings).raise_for_status().json()["id"]
-
-
-def finish(data, job_id):
-    table = JobTable(data / "jobs")
-    table.change(job_id, ["queued"], state="running")
-    outcome = run_job(job_id, "", Settings(data_dir=data))
-    table.change(job_id, ["running"], **outcome, finished_at=table.get(job_id).started_at)
-    return job_id
-
-
-def correct(http, name, **correction):
-    identity = http.get(f"/library/stores/{name}").json()["identity"]
-    return http.patch(f"/library/stores/{name}", json={"identity": identity} | correction)
-
-
-def quoted(name):
-    return "".join(f"%{byte:02X}" for byte in name.encode())
+from tests.jobs.library import ODD, ROWS, as_admin, correct, finish, names, quoted, refusal, serving, submit
+from tests.support.stores import as_version_1, sample, write_store
 
 
 def test_each_kind_is_listed_inspected_and_deleted(http, data):
@@ -122,6 +58,35 @@ def test_only_whole_things_inside_the_data_directory_are_deleted(http, data, tmp
         assert refusal(http.delete(f"/library/{route}")).startswith(expected), route
     assert [http.delete(f"/library/files/{name}").status_code for name in ("door", "in")] == [204, 204]
     assert sorted(tmp_path.rglob("*.f32")) == before
+
+
+def test_forms_get_names_to_pick_and_reports_open_as_pages(http, data):
+    (data / "verifiers/judge/report.html").write_text("<h1>Report</h1>")
+    found = http.get("/library/names").json()
+    assert [found[key] for key in ("files", "folders", "stores", "verifiers")] == [
+        [ODD],
+        ["in"],
+        ["runs/store"],
+        ["judge"],
+    ]
+    page = http.get(f"/reports/{found['reports'][0]}")
+    assert (page.text, page.headers["content-type"][:9]) == ("<h1>Report</h1>", "text/html")
+    assert page.headers["content-security-policy"].startswith("sandbox; default-src 'none'")
+    assert http.get(f"/reports/{quoted(ODD)}").status_code == 404
+    form = http.get(f"{http.url}/openapi.json").json()["paths"]["/admin/jobs/relabel"]["post"]["requestBody"]
+    assert form["content"]["application/json"]["schema"]["properties"]["store"]["pick"] == "stores"
+
+
+def test_a_search_counts_all_its_matches_and_can_keep_to_answers(http):
+    def count(**query):
+        page = http.get("/library/stores/runs/store", params=query | {"limit": 1}).json()
+        return page["count"], page["counted_to"]
+
+    assert [count(), count(contains="text 2"), count(contains="/", within="answers")] == [
+        (ROWS, None),
+        (11, None),
+        (0, None),
+    ]
 
 
 def test_damaged_things_are_listed_with_the_cause_and_can_go(http, data):

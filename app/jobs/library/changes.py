@@ -1,18 +1,21 @@
-"""Deleting from the library, and correcting a label in it."""
+"""Every change that a route makes to the library."""
 
+import hashlib
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from ...core.errors import Conflict
+from ...core.errors import Conflict, TooLarge
+from ...core.files import atomic_write, free_bytes, nearest_existing
 from ...pipelines.ownership.claims import claimed, clear_remains
 from ...pipelines.ownership.owners import Owner, check_owner, delete_whole, owner_of
 from ...store.edits import correct_label
 from ..confinement import ConfinedPaths
 from ..table import JobTable
 from .dependents import dependents_of
-from .entries import Deletion, Shelf, StoredRow
+from .entries import Deletion, Shelf, StoredRow, Upload
 from .listing import Shelves
 
 _OWNERS: dict[Shelf, Owner] = {"stores": "store", "verifiers": "verifier"}
@@ -23,6 +26,25 @@ class Library(Shelves):
     def __init__(self, paths: ConfinedPaths, table: JobTable) -> None:
         super().__init__(paths, table)
         clear_remains(paths.data_dir)
+
+    def upload(self, name: str, pieces: Iterable[bytes], expected_bytes: int, overwrite: bool) -> Upload:
+        if (path := self._paths.place(Path(name))) == self._root:
+            raise Conflict("An upload needs a name")
+        self._paths.require_shown(path)
+        _check_upload(path, overwrite)
+        if expected_bytes > (free := free_bytes(path)):
+            raise TooLarge(f"The upload has {expected_bytes:,} bytes, and the disk has room for {free:,}")
+        with claimed(writes=[path], follow_links=False):
+            replaces, digest = path.exists(), hashlib.sha256()
+            with atomic_write(path) as file:
+                for piece in pieces:
+                    file.write(piece)
+                    digest.update(piece)
+                _check_upload(path, overwrite)  # now that nothing else can take the name
+                size = file.tell()
+            if replaces:
+                self._table.note_change(self._paths.show(path), "replaced")
+        return Upload(name=self._paths.show(path), bytes=size, sha256=digest.hexdigest())
 
     def delete(self, shelf: Shelf, name: str) -> None:
         """Of a store or a verifier only its own files go."""
@@ -72,3 +94,11 @@ class Library(Shelves):
         for folder, _, files in os.walk(path):
             if any(self._paths.is_private(Path(folder, name)) for name in files):
                 raise Conflict(f"{path} holds the recorded traffic, which is deleted by itself")
+
+
+def _check_upload(path: Path, overwrite: bool) -> None:
+    if path.is_dir() or not nearest_existing(path.parent).is_dir():
+        raise Conflict(f"{path} is a folder, or lies under a file")
+    check_owner(path, writes=None)
+    if path.exists() and not overwrite:
+        raise Conflict(f"{path} exists already: add ?overwrite=true to replace it")

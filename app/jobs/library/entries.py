@@ -75,6 +75,12 @@ class Names(BaseModel):
     reports: list[str] = Field(description="Pages for GET /admin/reports.")
 
 
+class Upload(BaseModel):
+    name: str
+    bytes: int
+    sha256: str
+
+
 class Deletion(BaseModel):
     refusal: str | None = Field(description="Why it cannot be deleted now.")
     dependents: list[str] = Field(description="A sentence for each thing that depends on it.")

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from ...core.errors import Conflict
 from ...core.files import LOCK_WAIT_SECONDS, PRIVATE_FILE, locked, make_folder, overlap, temporary_name
-from .owners import DELETING, JOB_TABLE, data_dirs_above, finish_deleting, what_is
+from .owners import DELETING, JOB_TABLE, data_dirs_above, finish_deleting, remove, what_is
 
 _LOCK_ENDING = ".lasttoken-lock"
 _LOCKED_OUTPUTS = 4  # where there are more, they are shards, and the first is their manifest
@@ -65,7 +65,7 @@ def clear_remains(data_dir: Path) -> None:
         ]
         for path in (Path(folder, name) for name in written if name):
             with suppress(Conflict, OSError), _writing(path):
-                temporary_name(path).unlink(missing_ok=True)
+                remove([temporary_name(path)])
         if any(marker in names for marker in DELETING.values()):
             with suppress(Conflict, OSError), _writing(Path(folder)):
                 finish_deleting(Path(folder))

@@ -79,7 +79,7 @@ def check_owner(path: Path, writes: Owner | None) -> None:
 def delete_whole(folder: Path, owner: Owner) -> None:
     """One rename ends it, so a kill leaves it whole or gone. Nothing here needs room on the disk."""
     if owner == "store" and holds_evaluation(folder):  # only the manifest says that these are ours
-        _remove(folder / name for name in (REPORT, SAMPLES))
+        remove(folder / name for name in (REPORT, SAMPLES))
     (folder / _KEYSTONES[owner]).rename(folder / DELETING[owner])
     finish_deleting(folder)
 
@@ -97,13 +97,13 @@ def finish_deleting(folder: Path) -> None:
                 with suppress(OSError):
                     (folder / GREEDY).rmdir()
             parts = [folder / name for name in part_names(folder, owner)]
-            _remove([*parts, *map(temporary_name, parts)])
+            remove([*parts, *map(temporary_name, parts)])
         (folder / marker).unlink()
         with suppress(OSError):
             folder.rmdir()
 
 
-def _remove(paths: Iterable[Path]) -> None:
+def remove(paths: Iterable[Path]) -> None:
     for path in paths:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
