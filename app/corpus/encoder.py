@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers.models import Unigram
 
 from ..core.errors import InvalidInput
-from ..pipelines.tokenize.settings import TokenizeSettings
+from .options import TokenizeOptions
 from .words import WORD_END, WordEncoder, splits_into_words
 
 SEAM_CONTEXT = 1024
@@ -38,7 +38,7 @@ class Tokens:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: TokenizeSettings) -> None:
+    def __init__(self, tokenizer: Any, settings: TokenizeOptions) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self._parse_special = settings.parse_special_tokens
         vocabulary = tokenizer.get_vocab()

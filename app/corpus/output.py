@@ -10,9 +10,9 @@ from rich.filesize import decimal
 
 from ..core.errors import Conflict, TooLarge
 from ..core.files import free_bytes
-from ..pipelines.tokenize.settings import TokenizeSettings
 from .batches import CannotContinue, Span
 from .encoder import Encoder
+from .options import TokenizeOptions
 from .tally import Tally
 from .token_files import TokenFiles
 from .windows import Windowing
@@ -23,7 +23,7 @@ _WORK_PER_SAVE = 20
 
 
 class Output:
-    def __init__(self, settings: TokenizeSettings, encoder: Encoder, continuing: bool) -> None:
+    def __init__(self, settings: TokenizeOptions, encoder: Encoder, continuing: bool) -> None:
         self.files = TokenFiles(settings.output_prefix)
         self.windowing = Windowing(settings.max_length, settings.overlap_size, settings.label_overlap, encoder.pad_id)
         self._settings = settings

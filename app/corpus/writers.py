@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.files import atomic_write, checksum
+from ..core.files import atomic_write, checksum, open_private
 from .batches import Span
 from .encoder import Tokens
 from .packed import OFFSET_DTYPE
@@ -125,7 +125,7 @@ class PackedWriter(Writer):
         for path, size in self._sizes(self.checkpoint.before).items():
             with suppress(FileNotFoundError):
                 path.replace(self._parts[path])
-            self._open.append(self._parts[path].open("ab"))
+            self._open.append(open_private(self._parts[path], "ab"))
             self._open[-1].truncate(size)  # for a new file this writes the first offset, 0
 
     def write(self, span: Span, before: Tally, tokens: Tokens, windows: Iterator[Window]) -> None:

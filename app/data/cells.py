@@ -8,15 +8,25 @@ from decimal import Decimal
 from typing import Any, Literal, get_args
 
 from ..core.errors import InvalidInput
-from .tables import MISSING, Notes, Record, column_key, nested
+from .tables import MISSING, Notes, Record, Shown, column_key, nested
 
-Column = Literal["id", "group", "question", "answers", "answer", "text", "label", "choices", "messages", "system"]
+Column = Literal[
+    "id", "group", "question", "answers", "answer", "text", "label", "choices", "messages", "system",
+    "context", "unanswerable", "spans",
+]  # fmt: skip
 Columns = dict[Column, str | list[str] | None]
 LabelKind = Literal["binary", "class", "number"]
 
 MAX_KEPT_CHARACTERS = 2**16
 _OTHER_NAMES: dict[Column, tuple[str, ...]] = {
+    "answers": (
+        *("references", "reference", "reference_answer", "reference_answers", "correct_answer", "correct_answers"),
+        *("expected_answer", "expected_output", "expected", "gold_answer", "gold_answers", "gold", "ground_truth"),
+    ),
     "answer": ("answerKey",),
+    "label": ("correct", "is_correct"),
+    "context": ("contexts", "passage", "passages", "document", "documents", "paragraph", "retrieved_contexts"),
+    "unanswerable": ("is_impossible",),
     "messages": ("conversations", "conversation"),
     "system": ("system_prompt",),
 }
@@ -41,6 +51,11 @@ class Layout:
     def paths(self, *parts: Column) -> list[str]:
         found = [self._mapped[part] if part in self._mapped else self._usual.get(part, []) for part in parts]
         return [path for each in found for path in ([each] if isinstance(each, str) else each)]
+
+    def found(self, record: Record, *parts: Column) -> list[str]:
+        """The paths from which this row's parts are read."""
+        there = {part: [path for path in self.paths(part) if record.get(path) is not MISSING] for part in parts}
+        return [path for part, paths in there.items() for path in (paths if part in self._mapped else paths[:1])]
 
     def absent(self, record: Record) -> list[str]:
         return [path for path in self.paths(*self._mapped) if record.get(path) is MISSING]
@@ -77,13 +92,13 @@ def as_name(name: str, value: Any) -> str:
     return unicodedata.normalize("NFC", as_text(name, value).strip())
 
 
-def as_label(value: Any) -> Literal[0, 1]:
+def as_label(value: Any, name: str = "label") -> Literal[0, 1]:
     text = unicodedata.normalize("NFKC", str(value)).strip().casefold()
     with suppress(ValueError):
         text = str(float(text))  # however a spreadsheet formats a number: 1, 1.00 or 1E+00
     label = _LABELS.get(text)
     if label is None:
-        raise InvalidInput(f"the label must be 1 or 0, true or false, yes or no, not {value!r:.80}")
+        raise InvalidInput(f"the {name} must be 1 or 0, true or false, yes or no, not {value!r:.80}")
     return label
 
 
@@ -92,7 +107,7 @@ def as_target(value: Any, kind: LabelKind) -> str | float:
     if kind == "class" and text:
         return text
     with suppress(ValueError):
-        if math.isfinite(number := float(text)):
+        if math.isfinite(number := float(value.number if isinstance(value, Shown) else text)):
             return number
     raise InvalidInput(f"the label must be a {kind}, with a point for decimals, not {value!r:.80}")
 
@@ -110,10 +125,24 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 
 def as_references(value: Any) -> list[str]:
-    texts = (as_text("answers", each).strip() for each in as_list("answers", value) if each is not None)
-    if not (references := list(dict.fromkeys(filter(None, texts)))):
+    """Empty only for an empty list, which says that no answer is right."""
+    items = as_list("answers", value)
+    if isinstance(nested(value), str) and items[1:]:
+        if _is_one_formula(items):
+            items = [value]
+        elif " |" in value or "| " in value:
+            both = (json.dumps(each, ensure_ascii=False) for each in ([value], [item.strip() for item in items]))
+            raise InvalidInput("the | may be text or part references: write {:.200} or {:.200}".format(*both))
+    texts = (as_text("answers", each).strip() for each in items if each is not None)
+    if not (references := list(dict.fromkeys(filter(None, texts)))) and items:
         raise InvalidInput("the answers are empty")
     return references
+
+
+def _is_one_formula(pieces: list[str]) -> bool:
+    """As `|x|`, `a || b` and `P(A|B)` are, whose bars part nothing."""
+    is_open = any(sum(map(piece.count, "([{")) != sum(map(piece.count, ")]}")) for piece in pieces)
+    return is_open or "" in pieces[:-1] or (len(pieces) % 2 == 1 and pieces[-1] == "")
 
 
 def kept_columns(record: Record, used: list[str], notes: Notes) -> dict[str, Any]:

@@ -1,7 +1,6 @@
-"""Multiple choice: a row's options, which of them is right, and which one an answer picks."""
+"""Multiple choice: a row's options, and which of them is right."""
 
 from collections import Counter
-from collections.abc import Mapping
 from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any, Literal
@@ -9,7 +8,6 @@ from typing import Any, Literal
 import regex
 
 from ..core.errors import InvalidInput
-from ..grading.forms import Grading, normal_form
 from .cells import as_list, as_text
 from .tables import MISSING, Notes, Record, column_key, nested
 
@@ -17,13 +15,8 @@ ChoiceKey = Literal["auto", "letter", "from_0", "from_1", "text"]
 Choices = dict[str, str]
 """Each option's text, by the label that the prompt shows."""
 
-_ROWS_TO_EXPECT_A_ZERO = 12
+_ROWS_TO_EXPECT_A_ZERO = 6
 _LISTED = regex.compile(r"\s*\(?(\w{1,2})[.)]\s(.*)")
-# A bare letter counts only where nothing but punctuation follows it: "A cat" does not pick A.
-_LABEL = r"[*\"\s]*(?:(?i:option|choice)\s+)?[(\[]?(\w{1,2})"
-_ENDS = r"\**(?:[\")\]]|[.:,](?!\w)|[ \t]*(?:\n|$)|\s+[-\u2013\u2014]\s)"
-_STATED = regex.compile(rf"(?:(?i:answer|option|choice)[*\"]*(?:\s+is:?|:)|\\boxed\{{){_LABEL}(?:\}}|{_ENDS})")
-_OPENING = regex.compile(_LABEL + _ENDS)
 
 
 def lettered_columns(record: Record) -> list[Any] | None:
@@ -81,19 +74,16 @@ class AnswerKeys:
         self._has_one_too_many = False
 
     def right(self, value: Any, choices: Choices) -> list[str]:
-        if not (keys := [value] if value in choices.values() else as_list("answers", value)):
-            raise InvalidInput("the answers are empty")
+        keys = [value] if value in choices.values() else as_list("answers", value)
         return [self._choice(key, choices) for key in keys]
 
-    def check_counting(self, source: str, notes: Notes) -> None:
+    def check_counting(self, source: str, notes: Notes | None = None) -> None:
         """Each row of a file that counts from 1 would be graded against the next choice."""
         advice = "no answer is 0. If the file counts choices from 1, set choice_key to from_1; if not, to from_0"
         if self._reading != "auto" or not self._indexes or self._indexes[0]:
             return
-        if self._has_one_too_many:
+        if self._has_one_too_many or self._indexes.total() >= _ROWS_TO_EXPECT_A_ZERO:
             raise InvalidInput(f"{source}: {advice}")
-        if self._indexes.total() >= _ROWS_TO_EXPECT_A_ZERO:
-            notes.add(source, advice)
 
     def _choice(self, key: Any, choices: Choices) -> str:
         name, texts, reading = as_text("answer", key).strip(), list(choices.values()), self._reading
@@ -121,22 +111,3 @@ class AnswerKeys:
         if reading == "from_0":
             self._indexes[number] += 1
         return text
-
-
-def picked(answer: str, choices: Mapping[str, str], grading: Grading) -> str | None:
-    """The text of the option that an answer names by its label, or else the only one that it spells out."""
-    by_label = {label.upper(): text for label, text in choices.items()}
-    named = [*reversed(_STATED.findall(answer)), *(found[1] for found in [_OPENING.match(answer)] if found)]
-    if label := next((each.upper() for each in named if each.upper() in by_label), None):
-        return by_label[label]
-    if same := [text for text in choices.values() if text.casefold() == answer.strip().casefold()]:
-        return same[0]
-    said = normal_form(answer, grading)
-    forms = {text: form for text in choices.values() if (form := normal_form(text, grading))}
-    if grading == "contains":
-        inside = {text: f" {form} " for text, form in forms.items() if f" {form} " in f" {said} "}
-        # "New York City" also holds the option "York".
-        found = [text for text, form in inside.items() if not any(form in o and form != o for o in inside.values())]
-    else:
-        found = [text for text, form in forms.items() if form == said]
-    return found[0] if len(found) == 1 else None

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..api.schemas import Message, parse
+from ..api.messages import Message
 from ..core.errors import InvalidInput
+from ..core.strict import parse
 from .tables import column_key, nested
 
 Turn = dict[str, Any]

@@ -67,6 +67,12 @@ class Question:
         text, choices = (self.text, self.choices) if self.choices else unlisted(self.text)
         return replace(self, text=text, choices=choices)
 
+    def as_input(self) -> dict[str, Any]:
+        """The object of fields from which `of` gives it back."""
+        own = {"messages": [*self.history, {"role": "user", "content": self.text}]}
+        choices = {"choices": self.choices} if self.choices else {}
+        return {**self.fields, **(own if self.history else {"question": self.text}), **choices}
+
     @property
     def shown(self) -> str:
         """For a person: the text, and under it the choices."""

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 from ..core.errors import Conflict, InvalidInput, NotFound
-from ..core.files import MANIFEST, atomic_write, locked_folder, swap
+from ..core.files import MANIFEST, atomic_write, locked, make_folder, open_private, swap
 from .pages import Wanted, read_page
 from .states import GREEDY, ROWS, SKIPPED, Extent, Manifest, Sample, StateStore, is_store, own_files
 
@@ -17,7 +17,7 @@ def correct_label(
     path: Path, row: int, sample_id: str | None, label: Literal[0, 1] | None, identity: str | None = None
 ) -> Sample:
     """The manifest holds it, so that one rename makes the change whatever the store's size."""
-    with locked_folder(path):
+    with locked(path):
         store = StateStore(path)
         if identity not in (None, store.identity):
             raise Conflict(f"{path} has been replaced since that row was read: load it again")
@@ -37,10 +37,10 @@ def correct_label(
 
 
 def copy_store(
-    store: StateStore, folder: Path, change: Callable[[Sample], Sample], settings: Mapping[str, Any]
+    store: StateStore, folder: Path, samples: Iterable[Sample] | Callable[[Sample], Sample], settings: Mapping[str, Any]
 ) -> None:
     """The states are hard links where the disk has them, so a copy costs only its rows."""
-    folder.mkdir(exist_ok=True)
+    make_folder(folder)
     for name in store.state_files:
         _link_or_copy(store.whole(name), folder / name)
     if (store.path / SKIPPED).is_file():
@@ -49,7 +49,7 @@ def copy_store(
     anew |= {"identity": Manifest().identity, "files": store.manifest.files | {ROWS: Extent()}}
     manifest = store.manifest.model_copy(update=anew)
     with atomic_write(folder / ROWS) as file:
-        file.writelines(manifest.add(change(sample)) for sample in store)
+        file.writelines(map(manifest.add, map(samples, store) if callable(samples) else samples))
     manifest.write(folder)
 
 
@@ -60,13 +60,13 @@ def replacing_store(path: Path) -> Iterator[Path]:
     Its name is the same each time, so a resumed run clears what a killed one left.
     """
     staging = path.with_name(f".{path.name}.tmp")
-    staging.mkdir(parents=True, exist_ok=True)
-    with locked_folder(staging), ExitStack() as held:
+    make_folder(staging)
+    with locked(staging), ExitStack() as held:
         held.callback(shutil.rmtree, staging, ignore_errors=True)
         for left in staging.iterdir():
             shutil.rmtree(left) if left.is_dir() and not left.is_symlink() else left.unlink()
         if replaces := path.is_dir() and any(path.iterdir()):
-            held.enter_context(locked_folder(path))
+            held.enter_context(locked(path))
             _keep_foreign_files(path, staging)
         yield staging
         swap(staging, path) if replaces else staging.replace(path)
@@ -91,6 +91,7 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copyfile(source, target)
-        with Path(target).open("rb") as file:
-            os.fsync(file.fileno())
+        with Path(source).open("rb") as original, open_private(Path(target), "wb") as copy:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+            os.fsync(copy.fileno())

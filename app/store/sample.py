@@ -8,11 +8,13 @@ from ..data.choices import listed
 from ..data.conversations import Turn
 from ..data.question import Question
 from ..data.spans import Span
+from ..model.reasoning import answer_of
 
 LabelSource = Literal["rule", "model", "judge", "person", "dataset", "made", "feedback"]
 """A dataset's column does not say who filled it. `made` and `feedback` labels may train, and never certify."""
 
-_RARE = ("target", "choices", "fields", "history", "spans", "columns", "prompt_digest", "corrected")
+_OF_TOKENS = ("token_ends", "token_logprobs")
+_RARE = ("target", "choices", "fields", "history", "spans", "answer_start", "columns", "prompt_digest", "corrected")
 
 
 class Sample(BaseModel):
@@ -31,6 +33,7 @@ class Sample(BaseModel):
     label_reason: str | None = None
     hit_cap: Literal[0, 1]
     n_tokens: int
+    answer_start: int | None = Field(None, description="How many of the text's characters are reasoning.")
     mean_logprob: float | None = Field(None, allow_inf_nan=False)
     question: str | None = Field(None, description="With its choices under it.")
     vote: str | None = Field(None, description="What a majority vote counts it as. Unset, its text.")
@@ -41,6 +44,8 @@ class Sample(BaseModel):
     fields: dict[str, str] | None = Field(None, description="What the template took beside the question.")
     history: list[Turn] | None = Field(None, description="The row's own turns before the question.")
     spans: list[Span] | None = Field(None, description="What is wrong in the text. Unset, nobody marked it.")
+    token_ends: list[int] | None = Field(None, description="Of a given answer whose tokens are all kept.")
+    token_logprobs: list[float] | None = None
     columns: dict[str, Any] | None = Field(None, description="The dataset's other columns.")
     prompt_digest: str | None = Field(None, description="In version 2, what stood for fields and history.")
     corrected: bool | None = Field(None, description="Its label was set by itself, and another grading keeps it.")
@@ -63,6 +68,11 @@ class Sample(BaseModel):
         text = self.text if self.question is None else self.question
         text = text.removesuffix(f"\n{listed(self.choices)}") if self.choices else text
         return Question(text, self.fields or {}, self.choices, self.history or ())
+
+    @property
+    def answer(self) -> str:
+        """Its text without the reasoning."""
+        return answer_of(self.text, self.answer_start or 0)
 
     @property
     def question_key(self) -> str:
@@ -90,9 +100,9 @@ class Sample(BaseModel):
 
     def flat(self) -> dict[str, Any]:
         """With the dataset's columns beside the store's own. One that has the name of those becomes `columns.NAME`."""
-        own = self.model_dump(exclude={"columns", "fields", "prompt_digest", *self._unset()})
+        own = self.model_dump(exclude={"columns", "fields", "prompt_digest", *_OF_TOKENS, *self._unset()})
         kept = ((self.fields or {}) | (self.columns or {})).items()
         return own | {f"columns.{name}" if name in Sample.model_fields else name: value for name, value in kept}
 
     def _unset(self) -> set[str]:
-        return {name for name in _RARE if getattr(self, name) is None}
+        return {name for name in (*_RARE, *_OF_TOKENS) if getattr(self, name) is None}

@@ -22,10 +22,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
-from ..api.schemas import Position, describe
+from ..api.options import Position
 from ..core.errors import InvalidInput
 from ..core.files import MANIFEST, read_manifest, write_manifest
 from ..core.fingerprints import same_model
+from ..core.strict import describe
 from ..data.question import as_field
 from ..data.tables import column_key
 from ..data.template import upgraded_template
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "lasttoken state store", 3
 ROWS, PROMPT, GREEDY, SKIPPED = "rows.jsonl", "prompt.f32", "greedy", "skipped.jsonl"
+TRAFFIC = "traffic.json"  # the recordings that an unfinished store is being collected from
 MARK_EVERY = 4096
 FLOAT = np.dtype("<f4")
 StoreDtype = Literal["float32", "float16"]
@@ -172,7 +174,7 @@ def is_store(folder: Path) -> bool:
 def own_files(folder: Path) -> list[Path]:
     """The files that go when the store is replaced."""
     states = [layer_file("*", dtype, tokens=tokens) for dtype in get_args(StoreDtype) for tokens in (False, True)]
-    return [path for name in (ROWS, PROMPT, SKIPPED, *states) for path in folder.glob(name)]
+    return [path for name in (ROWS, PROMPT, SKIPPED, TRAFFIC, *states) for path in folder.glob(name)]
 
 
 def holds_rows(folder: Path) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import Conflict, InvalidInput
-from ..core.files import MANIFEST, atomic_path, locked_folder
+from ..core.files import MANIFEST, atomic_path, locked, make_folder, open_private
 from .states import (
     GREEDY,
     PROMPT,
@@ -133,8 +133,8 @@ class StoreWriter:
     def _lock(self) -> None:
         if self.path.name == GREEDY and self.path.is_symlink():
             raise Conflict(f"{self.path} is a link, where the store needs a folder of its own")
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._open.enter_context(locked_folder(self.path))
+        make_folder(self.path)
+        self._open.enter_context(locked(self.path))
 
     def _verified_manifest(self) -> Manifest:
         store = StateStore(self.path)
@@ -160,7 +160,7 @@ class StoreWriter:
             if path.exists() and path.stat().st_nlink > 1:  # a relabelled store shares it
                 with atomic_path(path) as own:
                     shutil.copyfile(path, own)
-            self._files[name] = self._open.enter_context(path.open("ab"))
+            self._files[name] = self._open.enter_context(open_private(path, "ab"))
             self._files[name].truncate(self.manifest.files[name].bytes)
         return self._files[name]
 

@@ -53,7 +53,7 @@ def chat_log():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
-    settings = Settings(model=str(save_tiny(folder / "model", "llama")), data_dir=folder, compiled=False)
+    settings = Settings(model=str(save_tiny(folder / "model", "llama")), data_dir=folder, kernels="torch")
     service = Service(settings)
     with served(settings, service) as http:
         yield http, folder

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lasttoken.core.errors import InvalidInput
-from lasttoken.data.tables import MISSING, Notes, Reading, Record, nested, read_table
+from lasttoken.data.tables import MISSING, Reading, Record, nested, read_table
 from lasttoken.data.tables.text import MAX_ROW_CHARACTERS
 
 CLEAN = [{"text": 'Né, "quoted";\nnext', "label": "1"}, {"text": "plain", "label": "0"}]
@@ -49,6 +49,7 @@ def workbook(path, **sheets):
         ("excel.csv", f"sep=;\nText;LABEL ;;\n{CELL};1;;\n;;;\n\nplain;0;;\n"),
         ("titled.csv", f'My text, "labelled\n\nnote,text, label\nx,{CELL}, 1\n,plain ,0\n'),
         ("joined.tsv", f"text\tlabel\n{CELL}\t1\ntext\tlabel\nplain\t0\n"),
+        ("marked.csv", f"\ufefftext,label\n{CELL},1\n\ufeffLabel,Text\n0,plain\n"),
         ("clean.jsonl", JSONL),
         ("lines.json", JSONL),
         ("array.json", json.dumps(CLEAN)),
@@ -73,6 +74,12 @@ def test_parquet(tmp_path):
     rows = [{"Text": row["text"], "label": row["label"], "other": b"x"} for row in CLEAN]
     pq.write_table(pa.Table.from_pylist([rows[0], {}, rows[1]]), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == CLEAN
+
+
+def test_a_float32_is_the_number_that_was_written(tmp_path):
+    lists = pa.array([{"all": [0.1, None]}], pa.struct({"all": pa.list_(pa.float32())}))
+    pq.write_table(pa.table({"text": pa.array([0.1], pa.float32()), "label": lists}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [{"text": 0.1, "label": {"all": [0.1, None]}}]
 
 
 @pytest.mark.parametrize(
@@ -113,10 +120,12 @@ def test_each_line_of_a_tsv_with_no_quoting_is_a_row(tmp_path, texts):
     assert [each.where[-6:] for each in records(tmp_path / "a.tsv")] == ["line 2", "line 3", "line 4"]
 
 
-def test_quotes_that_may_have_joined_rows_are_pointed_out_and_quoting_decides(tmp_path):
-    content, notes = 'text,label\n"Open,1\nplain,0\nsix 6",1\n', Notes()
-    assert len(read(tmp_path / "a.csv", content, notes=notes)) == 1
-    assert "line 2: quotes join several lines into one row" in notes.sentences()[0]
+def test_quotes_that_may_have_joined_rows_are_refused_until_quoting_decides(tmp_path):
+    content = 'text,label\n"Open,1\nplain,0\nsix 6",1\n'
+    for stray in (content, content.replace("plain", "a, b,0\nplain"), 'text\n"Why?\nWho?\nIs it 6"\n'):
+        with pytest.raises(InvalidInput, match="line 2: a quote opens here"):
+            read(tmp_path / "a.csv", stray)
+    assert len(read(tmp_path / "a.csv", f'text,label\n{CELL},1\n"Well, one\ntwo",0\n')) == 2
     for name, separator in [("a.csv", ","), ("a.tsv", "\t")]:
         assert len(read(tmp_path / name, content.replace(",", separator), quoting=False)) == 3
         assert len(read(tmp_path / name, quoting=True)) == 1
@@ -127,6 +136,28 @@ def test_one_column_and_another_encoding(tmp_path):
     for encoding in ("utf-16", "cp1252"):
         rows = read(tmp_path / "a.csv", content.encode(encoding), encoding=encoding)
         assert [row["text"] for row in rows] == ["Well, yes; né", "Two\nlines"]
+
+
+def test_number_formats_and_merged_cells(tmp_path):
+    shown = {
+        "33%": (1 / 3, "0%"),
+        "July 1969": (datetime.date(1969, 7, 1), "mmmm yyyy"),
+        "12%": (12, '0"%"'),
+        "-7.00": (-7, "#,##0.00_);(#,##0.00)"),
+        "4:30": (datetime.time(4, 30), "h:mm"),
+        "30:00": (datetime.timedelta(hours=30), "[h]:mm"),
+        "1969-07-20": (datetime.date(1969, 7, 20), "mm-dd-yy"),
+        123456789012345: (123456789012345, "General"),
+    }
+    book = workbook(tmp_path / "a.xlsx", data=[["text", "label"], *([value] for value, _ in shown.values())])
+    for row, (_, number_format) in enumerate(shown.values(), 2):
+        book["data"].cell(row, 1).number_format = number_format
+    book["data"]["B2"] = "shared"
+    book["data"].merge_cells("B2:B3")
+    book.save(tmp_path / "a.xlsx")
+    rows = read(tmp_path / "a.xlsx")
+    assert [row["text"] for row in rows] == list(shown)
+    assert [row["label"] for row in rows[:3]] == ["shared", "shared", ""]
 
 
 def test_a_workbook_is_read_as_it_is_shown(tmp_path):

@@ -6,6 +6,8 @@ import pytest
 
 from lasttoken.client.stored import states_of
 from lasttoken.core.errors import Conflict, InvalidInput
+from lasttoken.store.edits import copy_store, correct_label, replacing_store
+from lasttoken.store.pages import Wanted, count_rows
 from lasttoken.store.states import StateStore
 from lasttoken.store.writer import StoreWriter
 from tests.support.stores import ORIGIN, sample
@@ -90,3 +92,22 @@ def test_damage_and_newer_versions_are_named(path):
     (path / "manifest.json").write_text(json.dumps(manifest | {"version": 4}))
     with pytest.raises(InvalidInput, match="upgrade"):
         StateStore(path)
+
+
+def test_a_correction_names_the_store_that_it_was_read_from(path):
+    read = StateStore(path)
+    assert correct_label(path, 0, None, 0, read.identity).label_source == "person"
+    assert StateStore(path).identity == read.identity
+    with replacing_store(path) as staging:
+        copy_store(read, staging, read.samples, {})
+    with pytest.raises(Conflict, match="has been replaced"):
+        correct_label(path, 0, read.samples[0].id, 1, read.identity)
+
+
+def test_a_search_in_answers_alone_is_counted(tmp_path, path):
+    store = StateStore(path)
+    rows = [each.model_copy(update={"question": "Is it Rome?", "text": "Oslo"}) for each in store]
+    rows[0].text = "ROME"
+    copy_store(store, tmp_path / "copy", rows, {})
+    counts = [count_rows(StateStore(tmp_path / "copy"), Wanted(None, "rome", within)) for within in ("all", "answers")]
+    assert counts == [(len(store), None), (1, None)] and len(store) > 1

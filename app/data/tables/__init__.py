@@ -9,10 +9,10 @@ from .arrow import read_hub, read_parquet
 from .delimited import read_delimited
 from .json_rows import read_json
 from .literals import nested
-from .record import MISSING, Notes, Reading, Record, column_key
+from .record import MISSING, Notes, Reading, Record, Shown, column_key
 from .workbook import read_workbook
 
-__all__ = ["MISSING", "Notes", "Reading", "Record", "column_key", "nested", "read_hub", "read_table"]
+__all__ = ["MISSING", "Notes", "Reading", "Record", "Shown", "column_key", "nested", "read_hub", "read_table"]
 
 _TEXT_READERS = {
     ".jsonl": read_json,

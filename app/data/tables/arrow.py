@@ -41,6 +41,22 @@ def read_hub(name: str, subset: str | None, reading: Reading) -> Iterator[Record
 def _records(source: str, batches: Iterable[Any]) -> Iterator[Record]:
     number = 0
     for batch in batches:
-        for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+        for values in zip(*map(_values, batch.columns), strict=True):
             number += 1
             yield Record(f"{source}, row {number}", list(zip(batch.column_names, values, strict=True)))
+
+
+def _values(column: Any) -> list[Any]:
+    """A float32 goes by way of its shortest text, so that 0.1 stays 0.1."""
+    import pyarrow as pa
+
+    def with_floats_as(leaf: Any, kind: Any) -> Any:
+        if pa.types.is_struct(kind):
+            return pa.struct([each.with_type(with_floats_as(leaf, each.type)) for each in kind])
+        if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+            inner = with_floats_as(leaf, kind.value_type)
+            return kind if inner == kind.value_type else pa.large_list(inner)
+        return leaf if pa.types.is_float32(kind) else kind
+
+    kind = column.type
+    return column.cast(with_floats_as(pa.string(), kind)).cast(with_floats_as(pa.float64(), kind)).to_pylist()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...core.compression import inner_suffix
 from ...core.errors import InvalidInput
-from .record import MAX_TITLE_LINES, Reading, Record
+from .record import MAX_TITLE_LINES, Reading, Record, column_key
 from .text import MAX_ROW_CHARACTERS, read_lines
 
 _SEPARATORS = ",;\t|"
@@ -28,7 +28,9 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
     while not header[-1]:
         header.pop()
 
-    rows = _Rows(path, reading, separator, len(header), _Lines(start[above:], lines, above))
+    names = sorted(map(column_key, header))
+    is_spaced = f"{separator} " in start[above - 1]
+    rows = _Rows(path, reading, separator, len(header), _Lines(start[above:], lines, above), is_spaced)
     for where, values in rows:
         if isinstance(values, str):
             yield Record(where, fault=values)
@@ -37,7 +39,9 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
             yield Record(where, fault=cause)
         elif len(values) == 1 < len(header) and values[0]:
             yield Record(where, fault=f"1 cell under {len(header)} columns: {values[0]!r:.80}")
-        elif any(values) and values[: len(header)] != header:  # joined files repeat it
+        elif len(values) >= len(header) and sorted(map(column_key, values[: len(header)])) == names:
+            header = values[: len(header)]  # joined files repeat it, perhaps in another order
+        elif any(values):
             if len(values) < len(header):
                 reading.notes.add(where, "fewer cells than the header has columns; the last ones are taken as empty")
             yield Record(where, list(zip_longest(header, values[: len(header)], fillvalue="")))
@@ -77,10 +81,14 @@ class _Rows:
     TSV is written both with quoting and with none. In the second, a cell that opens with a quote would swallow lines.
     """
 
-    def __init__(self, path: Path, reading: Reading, separator: str, width: int, lines: _Lines) -> None:
+    def __init__(
+        self, path: Path, reading: Reading, separator: str, width: int, lines: _Lines, is_spaced: bool
+    ) -> None:
         self._path, self._reading, self._separator, self._width, self._lines = path, reading, separator, width, lines
         is_tsv = separator == "\t" or (separator == _NO_SEPARATOR and inner_suffix(path) == ".tsv")
         self._may_be_unquoted = is_tsv and reading.quoting is None
+        self._is_spaced = is_spaced  # a space follows the header's separators; otherwise that marks prose
+        self._has_long_cells = False  # an earlier row was plainly one, over several lines
 
     def __iter__(self) -> Iterator[tuple[str, list[str] | str]]:
         while True:
@@ -110,12 +118,26 @@ class _Rows:
             if len(taken) > 1:  # where the next row starts is not known, so this one cannot be skipped
                 raise InvalidInput(f"{where}: {cause}") from None
             return cause
-        if len(taken) > 1 and self._reading.quoting is None and self._is_a_row(taken[0]):
-            if self._may_be_unquoted and (self._is_a_row(taken[-1]) or "\t" in "".join(values)):
+        if len(taken) > 1 and self._reading.quoting is None:
+            if self._may_be_several(taken, values):
                 raise InvalidInput(
                     f"{where}: a quote opens here and closes on line {self._lines.before + len(taken)}, so these "
                     f"lines are one row or several. {_QUOTING_ADVICE}, or to true if they enclose cells"
                 )
-            if all(self._is_a_row(line) for line in taken if line.strip()):
-                self._reading.notes.add(where, f"quotes join several lines into one row. {_QUOTING_ADVICE}")
+            self._has_long_cells = True
         return values
+
+    def _may_be_several(self, taken: list[str], values: list[str]) -> bool:
+        """Whether two stray quotes could have joined these lines."""
+        lines = [line.strip() for line in taken if line.strip()]
+        if self._may_be_unquoted:
+            return self._is_a_row(taken[0]) and (self._is_a_row(taken[-1]) or "\t" in "".join(values))
+        if any('"' in value and "\n" in value for value in values):  # only a program doubles its quotes
+            return False
+        if self._width == 1:
+            return sum(line.rstrip('"').endswith("?") for line in lines) > max(1, len(lines) / 2)
+        lines = lines if self._is_spaced else [line.replace(f"{self._separator} ", " ") for line in lines]
+        rows = sum(map(self._is_a_row, lines))
+        if self._has_long_cells:  # then two or three lines of a passage will look like rows now and then
+            return rows == len(lines) > 3
+        return self._is_a_row(lines[0]) and rows > len(lines) / 2

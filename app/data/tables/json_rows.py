@@ -53,7 +53,7 @@ def _line_by_line(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any]]
         if line.strip():
             where = f"{path}, line {number}"
             try:
-                value = json.loads(line.removeprefix("\ufeff"), strict=False)  # joined files repeat the BOM
+                value = json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
                 cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, JSONDecodeError) else error
                 value = Record(where, fault=f"each line must be one JSON object ({cause})")

@@ -19,6 +19,12 @@ def column_key(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
+class Shown(str):
+    """A number as a spreadsheet shows it."""
+
+    number: float
+
+
 class Notes:
     """What was readable but may not be as its author meant it: one sentence for each kind, however many rows."""
 

@@ -20,7 +20,7 @@ def read_lines(path: Path, encoding: str, longest: int = MAX_ROW_CHARACTERS) -> 
                 if len(line) > longest:
                     raise TooLarge(f"{path}, line {number}: longer than the limit of {longest} characters")
                 line.encode()
-                yield line
+                yield line.removeprefix("\ufeff")  # joined files repeat the BOM
     except UnicodeEncodeError as error:
         raise InvalidInput(f"{path}, line {number}, character {error.start + 1}: {advice}") from None
     except UnicodeError:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...client.parts import join
+from ...api.reply import join_replies
 from ...core.errors import Conflict, InvalidInput, TooLarge
 from ...data.examples import BAD_ROW_ADVICE, Example
 from ..context import Context
@@ -48,8 +48,12 @@ def ask(
 
 def _reply(batch: list[Example], settings: CollectSettings, context: Context, with_prompt_state: bool) -> Reply:
     try:
-        return context.predict(request(batch, settings, with_prompt_state))
+        reply = context.predict(request(batch, settings, with_prompt_state))
     except TooLarge:
         if not (middle := len(batch) // 2):
             raise
-        return join([_reply(half, settings, context, with_prompt_state) for half in (batch[:middle], batch[middle:])])
+        halves = batch[:middle], batch[middle:]
+        return join_replies([_reply(half, settings, context, with_prompt_state) for half in halves])
+    if settings.mode == "check" and any(reply["hit_cap"]):
+        raise InvalidInput(f"the prompt and the answer have more than {settings.max_length} tokens, and are never cut")
+    return reply

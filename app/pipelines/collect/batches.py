@@ -7,15 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from ...data.examples import Example
+from ...data.template import Template
 from ...grading.grader import Grader
-from ...store.states import Sample
+from ...store.sample import Sample
 from .settings import CollectSettings
 
 SAMPLES_PER_REQUEST = 32
-
-
-def sample_count(example: Example, settings: CollectSettings) -> int:
-    return settings.n if example.kind == "generate" else 1
 
 
 def in_batches(examples: Iterable[Example], settings: CollectSettings) -> Iterator[list[Example]]:
@@ -31,41 +28,47 @@ def request(batch: list[Example], settings: CollectSettings, with_prompt_state: 
     if kind == "generate":
         parameters["seed"] = [_row_seed(settings.seed, example.number) for example in batch]
     elif kind == "answer":
-        parameters["answers"] = [example.text for example in batch]
+        parameters["answers"] = [example.answer for example in batch]
     parameters["return_prompt_state"] = with_prompt_state
-    return {"inputs": [_input(example, settings) for example in batch], "parameters": parameters}
+    render = Template(settings.prompt_template).fill if kind == "text" else settings.render
+    return {"inputs": [render(example.question) for example in batch], "parameters": parameters}
 
 
-def samples_of(batch: list[Example], reply: dict[str, Any], settings: CollectSettings, id_ending: str) -> list[Sample]:
-    samples, grader = [], Grader(settings.grading, settings.grading_function)
-    places = [(example, index) for example in batch for index in range(sample_count(example, settings))]
+def samples_of(
+    batch: list[Example], reply: dict[str, Any], settings: CollectSettings, grader: Grader, id_ending: str = ""
+) -> list[Sample]:
+    samples, to_grade = [], []
+    places = [(example, index) for example in batch for index in range(settings.samples_for(example))]
     for row, (example, index) in enumerate(places):
-        generated, logprobs = example.kind == "generate", reply["logprobs"][row]
+        is_text, logprobs = example.kind == "text", reply["logprobs"][row]
+        given = example.question.text if is_text else example.answer
         sample = Sample(
-            id=f"{example.id}/{index}" if sample_count(example, settings) > 1 else example.id + id_ending,
+            **({"fields": dict(example.question.fields) or None} if is_text else Sample.asking(example.question)),
+            id=f"{example.id}/{index}" if settings.samples_for(example) > 1 else example.id + id_ending,
+            item=example.id,
             group=example.group,
-            text=reply["generated"][row] if generated else example.text,
+            text=reply["generated"][row] if given is None else given,
+            answer_start=(reply["answer_start"][row] or None) if "answer_start" in reply else None,
             label=example.label,
+            label_source=("feedback" if settings.traffic else "dataset") if example.is_labelled else None,
             target=example.target,
+            spans=example.spans,
             hit_cap=reply["hit_cap"][row],
             n_tokens=len(logprobs) if example.kind == "answer" else reply["n_tokens"][row],
             mean_logprob=fmean(logprobs) if logprobs else None,
-            question=example.question,
-            prompt_digest=example.prompt_digest,
-            generated=generated,
+            generated=example.kind == "generate",
             references=example.references,
-            choices=example.choices,
             columns=example.columns or None,
         )
-        sample.vote = grader.vote(sample)
-        if example.label is None and example.target is None:
-            sample.label = grader.label(sample)
+        if example.kind == "answer" and settings.every == 1 and "token_ends" in reply:
+            sample.token_ends, sample.token_logprobs = reply["token_ends"][row], list(logprobs)
         samples.append(sample)
+        if example.is_labelled:
+            sample.vote = grader.key(sample.answer, sample.asked)
+        else:
+            to_grade.append(sample)
+    grader.grade(to_grade)
     return samples
-
-
-def _input(example: Example, settings: CollectSettings) -> Any:
-    return example.prompt if example.kind == "text" else settings.input_for(example.prompt, example.history)
 
 
 def _row_seed(job_seed: int, row: int) -> int:

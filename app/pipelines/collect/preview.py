@@ -1,46 +1,45 @@
 """The first prompts as the model will read them. No weights are loaded."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
-from ...api.schemas import PredictRequest, parse
-from ...data.examples import Example
+from ...api.request import PredictRequest
+from ...core.strict import parse
 from ..context import Context
 from .batches import request
-from .settings import CollectSettings
+from .source import Examples
 
 PREVIEWED_ROWS = 5
 Render = Callable[[dict[str, Any]], tuple[str, int]]
 
 
-def preview(examples: Sequence[Example], settings: CollectSettings, context: Context) -> list[dict[str, Any]]:
-    shown = []
-    with ExitStack() as closing:
-        render = _by_server(context, closing) if context.url else _by_tokenizer(context)
-        for example in examples:
-            prompt, tokens = render(request([example], settings, with_prompt_state=False))
-            entry = {
-                "id": example.id,
-                "action": "generate" if example.kind == "generate" else "embed",
-                "prompt": prompt,
-                "prompt_tokens": tokens,
-                "references": example.references,
-                "answer": example.text if example.kind == "answer" else None,
-                "label": example.label,
-            }
-            shown.append({name: value for name, value in entry.items() if value is not None})
+def preview(examples: Examples, context: Context) -> list[dict[str, Any]]:
+    shown, render = [], _by_server(context) if context.url else _by_tokenizer(context)
+    for example in islice(examples, PREVIEWED_ROWS):
+        prompt, tokens = render(request([example], examples.settings, with_prompt_state=False))
+        entry = {
+            "id": example.id,
+            "action": "generate" if example.kind == "generate" else "embed",
+            "prompt": prompt,
+            "prompt_tokens": tokens,
+            "references": example.references,
+            "understood_as": list(examples.understood(example)) or None,
+            "unanswerable": example.references == [] or None,
+            "answer": example.answer,
+            "label": example.label,
+            "marked": example.spans and [(example.answer or "")[each.start : each.end] for each in example.spans],
+        }
+        shown.append({name: value for name, value in entry.items() if value is not None})
     return shown
 
 
-def _by_server(context: Context, closing: ExitStack) -> Render:
-    client = closing.enter_context(context.client())
-
+def _by_server(context: Context) -> Render:
     def render(body: dict[str, Any]) -> tuple[str, int]:
         least = {"n": 1, "max_new_tokens": 1} if body["parameters"]["mode"] == "generate" else {}
         parameters = body["parameters"] | least | {"return_token_ids": True}
         (ids,) = context.predict(body | {"parameters": parameters})["prompt_token_ids"]
-        return client.post("/detokenize", {"tokens": ids})["prompt"], len(ids)
+        return context.predictor.detokenize(ids), len(ids)
 
     return render
 

@@ -1,59 +1,49 @@
 """What a store's states will take on the disk, worked out before any is collected."""
 
-from dataclasses import dataclass
-from itertools import islice
-
 import numpy as np
 from rich.filesize import decimal
 
 from ...core.errors import TooLarge
 from ...core.files import free_bytes
-from ...data.examples import read_examples
+from ...store.states import GREEDY, Manifest, holds_rows
 from ..context import Context
-from .batches import sample_count
-from .settings import CollectSettings
+from .source import Examples
 
 _SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 8, 200
 
 
-@dataclass(frozen=True)
-class Size:
-    expected: int  # bytes
-    at_most: int  # were every generated answer as long as the cap allows
+def state_size(examples: Examples, context: Context, layers: int, width: int) -> None:
+    """Tells the job's watcher, and refuses a store that will not fit."""
+    settings = examples.settings
+    generated = examples.kinds["generate"] * (settings.n + (settings.sampling_temperature > 0))
+    rows = generated + len(examples) - examples.kinds["generate"]
+    vector = layers * width * np.dtype(settings.store_dtype).itemsize
+    expected = at_most = rows * (vector + examples.has_questions * width * 4)
+    if settings.position == "all":
+        expected += _given_tokens(examples, context) * vector
+        at_most = expected + generated * -(-settings.max_new_tokens // settings.every) * vector
 
-    @classmethod
-    def of(cls, settings: CollectSettings, context: Context, layers: int, width: int) -> "Size":
-        every = settings.every if settings.position == "all" else 0
-        greedy = int(settings.sampling_temperature > 0)
-        tokens_per_character = _tokens_per_character(settings, context) if every else 0
-        rows = prompts = given_tokens = generated = 0
-        for example in read_examples(settings):
-            count = sample_count(example, settings) + (greedy if example.kind == "generate" else 0)
-            rows += count
-            prompts += count if example.question is not None else 0
-            if example.kind == "generate":
-                generated += count
-            elif every:
-                text = example.prompt if example.kind == "text" else example.text
-                tokens = round(len(text) * tokens_per_character) + (example.kind == "answer")
-                given_tokens += -(-min(tokens, settings.max_length) // every)
-        vector = layers * width * np.dtype(settings.store_dtype).itemsize
-        expected = (rows + given_tokens) * vector + prompts * width * 4
-        return cls(expected, expected + (generated * -(-settings.max_new_tokens // every) * vector if every else 0))
-
-    def state(self, settings: CollectSettings, context: Context, written: int) -> None:
-        """`written` is what the folder holds already, which is either kept or replaced."""
-        room = free_bytes(settings.output) + written
-        amount = f"{'at most' if self.at_most > self.expected else 'about'} {decimal(self.at_most)}"
-        sentence = f"The states will take {amount}, and the disk has room for {decimal(room)}"
-        if self.expected > room:
-            raise TooLarge(f"{sentence}. Keep fewer layers, raise every, or set store_dtype to float16")
-        context.status(size=f"{sentence}.", size_bytes=self.at_most)
+    written = filter(holds_rows, (settings.output, settings.output / GREEDY))  # which is either kept or replaced
+    room = free_bytes(settings.output) + sum(
+        file.bytes for each in written for file in Manifest.read(each).files.values()
+    )
+    amount = f"{'at most' if at_most > expected else 'about'} {decimal(at_most)}"
+    sentence = f"The states will take {amount}, and the disk has room for {decimal(room)}"
+    if expected > room:
+        raise TooLarge(f"{sentence}. Keep fewer layers, raise every, or set store_dtype to float16")
+    context.status(size=f"{sentence}.", size_bytes=at_most)
 
 
-def _tokens_per_character(settings: CollectSettings, context: Context) -> float:
-    given = (example.text for example in read_examples(settings) if example.text.strip())
-    if not (texts := [text[:_SAMPLED_CHARACTERS] for text in islice(given, _SAMPLED_TEXTS)]):
+def _given_tokens(examples: Examples, context: Context) -> int:
+    """About how many are kept of the texts and answers that the dataset has."""
+    lengths, texts, settings = [], list[str](), examples.settings
+    for example in examples:
+        if example.kind != "generate":
+            text = example.question.text if example.answer is None else example.answer
+            lengths.append((len(text), example.kind == "answer"))
+            texts += [text[:_SAMPLED_CHARACTERS]] if text.strip() and len(texts) < _SAMPLED_TEXTS else []
+    if not texts:
         return 0
     reply = context.predict({"inputs": texts, "parameters": {"mode": "embed", "encoding": "base64"}})
-    return sum(reply["n_tokens"]) / sum(map(len, texts))
+    rate = sum(reply["n_tokens"]) / sum(map(len, texts))
+    return sum(-(-min(round(length * rate) + ends, settings.max_length) // settings.every) for length, ends in lengths)

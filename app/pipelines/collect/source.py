@@ -1,63 +1,106 @@
-"""The settings that say where a dataset is and how to read it."""
+"""A job's examples. All are read once before the model is used, so that a bad row fails now and not hours in."""
 
-import codecs
-from collections.abc import Iterator
-from typing import Annotated, Self
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 
-from pydantic import AfterValidator, Field, model_validator
+from ...core.errors import InvalidInput
+from ...data.dataset import Dataset, TableSettings  # noqa: F401
+from ...data.examples import Example, Findings, read_examples
+from ...grading.choices import picked
+from ...grading.declining import declines
+from ...model.reasoning import answer_of
+from ...upstream.client import Reply, upstream
+from ..context import Context
+from .defaults import with_recipe
+from .settings import CollectSettings
+from .traffic import Recordings
 
-from ...api.schemas import FilledText, Integer, Strict
-from ...data.cells import Columns, LabelKind
-from ...data.choices import ChoiceKey
-from ...data.tables import Notes, Reading, Record, read_hub, read_table
-from ...grading.grader import TakesGradingFunction
-from ...verifier.recipe import Prompting
-from ..job_settings import DatasetName, InputPath
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError(f"{name!a:.40} is no text encoding: try utf-16 or cp1252") from None
-    return codecs.lookup(name).name
-
-
-class TableSettings(Strict):
-    columns: Columns = Field({}, description='The file\'s own names, or dotted paths: {"answers": "answers.text"}.')
-    split: FilledText | None = Field(None, description="A Hub dataset's split, a sheet, or a key of a JSON file.")
-    encoding: Annotated[FilledText, AfterValidator(_text_encoding)] = Field("utf-8", description="Of a text file.")
-    quoting: bool | None = Field(None, description="Whether quotes in a CSV or TSV file enclose cells.")
-    choice_key: ChoiceKey = Field("auto", description="How a row names its right choice.")
-
-    def reading(self, main: list[str], others: list[str], notes: Notes) -> Reading:
-        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        return Reading(main, others, self.split, encoding, self.quoting, notes)
+Source = Dataset
+_TAUGHT_AT_ONCE = 64
+_TEACHERS_TOKENS = 4096  # room to reason
 
 
-class Source(TakesGradingFunction, Prompting, TableSettings):
-    """All that decides which examples a dataset gives."""
+class Examples:
+    """Its `settings` are the job's, with what a verifier's recipe and the dataset's columns add."""
 
-    input_file: InputPath | None = Field(None, description="JSON, JSONL, CSV, TSV, xlsx or Parquet.")
-    dataset: DatasetName | None = Field(None, description="A Hub dataset's id, in place of input_file.")
-    subset: FilledText | None = Field(None, description="The Hub dataset's configuration.")
-    label_kind: LabelKind = Field("binary", description="What the column label holds.")
-    skip_bad_rows: bool = Field(False, description="List the rows that cannot be used, and go on without them.")
-    limit: Integer | None = Field(None, ge=1, lt=2**63, description="Read only the first so many rows.")
+    def __init__(self, given: CollectSettings, context: Context) -> None:
+        self.recordings = Recordings.of(given, context) if given.traffic else None
+        self.settings = with_recipe(given, self.recordings.verifier if self.recordings else given.recipe_of, context)
+        self.grader = self.settings.grader(context.settings, self.settings.receipts)
+        self.dataset: Dataset = self.settings
+        if self.recordings:
+            reading = self.settings.model_dump(include={"prompt_template", "limit", "skip_bad_rows"})
+            self.dataset = self.recordings.model_copy(update=reading)
+        self._context = context
 
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.input_file is None) == (self.dataset is None):
-            raise ValueError("give input_file or dataset, and not both")
-        if self.subset and not self.dataset:
-            raise ValueError("subset needs dataset")
-        return self
+        self.findings, self.kinds, self.parts = Findings(), Counter[str](), set[str]()
+        ids, has_spans = set(), False
+        for example in read_examples(self.dataset, self.findings, self._check):
+            self.kinds[example.kind] += 1
+            self.parts.update(example.question.parts)
+            has_spans |= example.spans is not None
+            if hash(example.id) in ids:
+                self.findings.notes.add(example.where, "an earlier row has the same id, so labels_file cannot name it")
+            ids.add(hash(example.id))
+        mode = self.settings.mode or ("check" if has_spans and self.kinds.keys() == {"answer"} else None)
+        self.settings = self.settings.model_copy(update={"prompt_template": self.findings.template, "mode": mode})
+
+    def __len__(self) -> int:
+        return self.kinds.total()
+
+    def __iter__(self) -> Iterator[Example]:
+        return read_examples(self.dataset, check=self._check)
 
     @property
-    def source_name(self) -> str:
-        return str(self.input_file or self.dataset)
+    def samples(self) -> int:
+        return len(self) + self.kinds["generate"] * (self.settings.n - 1)
 
-    def records(self, reading: Reading) -> Iterator[Record]:
-        if self.input_file:
-            return read_table(self.input_file, reading)
-        return read_hub(self.source_name, self.subset, reading)
+    @property
+    def has_questions(self) -> bool:
+        return len(self) > self.kinds["text"]
+
+    def understood(self, example: Example) -> tuple[str, ...]:
+        """The references that will decide its label, as the grader reads them."""
+        if example.is_labelled or not example.references:
+            return ()
+        return self.grader.understood(example.references, example.question)
+
+    def taught(self, examples: Iterable[Example]) -> Iterator[Example]:
+        """With `references_from`, that upstream's answer is the reference of each row that has none."""
+        if not (name := self.settings.references_from):
+            yield from examples
+            return
+        teacher, remaining = upstream(name, self._context.settings, field="references_from"), iter(examples)
+        while part := list(islice(remaining, _TAUGHT_AT_ONCE)):
+            lacking = [each for each in part if each.references is None and not each.is_labelled]
+            prompts = [self.settings.render(each.question) for each in lacking]
+            replies = teacher.ask_all(
+                [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts],
+                self.settings.receipts,
+                temperature=0,
+                max_tokens=max(self.settings.max_new_tokens, _TEACHERS_TOKENS),
+            )
+            given = {each.number: self._references(each, reply) for each, reply in zip(lacking, replies, strict=True)}
+            yield from (replace(each, references=given.get(each.number, each.references)) for each in part)
+
+    def _references(self, example: Example, reply: Reply | None) -> list[str] | None:
+        """None where the teacher did not answer: that does not show that the question has no answer."""
+        whole = text = answer_of(reply.text) if reply else ""
+        for stop in self.settings.stop:  # here, since at the upstream one would end its reasoning too
+            text = text.partition(stop)[0]
+        if not reply or not text.strip() or (reply.cut_off and text == whole) or declines(text):
+            return None
+        if choices := example.question.choices:
+            return [choice] if (choice := picked(text, choices, "contains")) else None
+        try:
+            self.grader.understood([text.strip()], example.question)
+        except InvalidInput:
+            return None
+        return [text.strip()]
+
+    def _check(self, example: Example) -> None:
+        if example.question.history and self.settings.chat is False:
+            raise InvalidInput("a system prompt or a conversation needs chat; without it, use prompt_template")
+        self.understood(example)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..context import Result
+from ..context import JobResult
 from ..kinds import tokenize
 
 
@@ -15,7 +15,7 @@ def tokenize_with_overlap(
     overlap_size: int = 512,
     output_prefix: str | os.PathLike[str] = "data",
     **settings: Any,
-) -> Result:
+) -> JobResult:
     """Writes `<output_prefix>_<i>.pt`. The job's other settings, and `resume`, are keywords."""
     return tokenize(
         input_file=input_file,

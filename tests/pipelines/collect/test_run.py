@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lasttoken.core.errors import Conflict, InvalidInput
-from lasttoken.pipelines.collect import run
+from lasttoken.pipelines.collect import filling
 from lasttoken.pipelines.context import Watcher
 from lasttoken.pipelines.kinds import collect, relabel
 from lasttoken.store.states import StateStore
@@ -48,7 +48,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def job(tiny, tmp_path):
     def job(output="store", rows=QUESTIONS, **changes):
-        settings = {"model": tiny, "dtype": "float32", "n": 4, "max_new_tokens": 6, "stop": list("aeiou"), **changes}
+        settings = {"model": tiny, "dtype": "float32", "n": 4, "max_new_tokens": 6, "stop": list("aeiou")}
+        settings |= {"grading": "contains", **changes}
         collect(input_file=write(tmp_path / "in.jsonl", rows), output=tmp_path / output, **settings)
         return StateStore(tmp_path / output)
 
@@ -65,7 +66,8 @@ def test_each_kind_of_row_holds_the_stock_models_states(smol_server, tmp_path):
         {"id": "text", "text": "A cat sat.", "label": "yes"},
     ]
     source = write(tmp_path / "in.jsonl", rows)
-    result = collect(input_file=source, output=tmp_path / "store", url=smol_server, max_new_tokens=9, layers=[-16])
+    settings = {"max_new_tokens": 9, "layers": [-16], "temperature": 0, "grading": "contains"}
+    result = collect(input_file=source, output=tmp_path / "store", url=smol_server, **settings)
     assert [result.report[name] for name in ("samples", "groups", "right", "wrong", "cut_off")] == [5, 3, 2, 2, 1]
     store = StateStore(tmp_path / "store")
     assert [(each.id, each.label, each.hit_cap, each.n_tokens) for each in store] == [
@@ -111,7 +113,7 @@ def test_a_resume_changes_nothing(job, monkeypatch):
     whole = job("whole")
     assert len({each.text for each in whole.samples[:4]}) > 1
     assert [each.text for each in whole] != [each.text for each in job("reseeded", seed=1)]
-    monkeypatch.setattr(run, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(filling, "COMMIT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         job(watcher=StopAfter(64))
     watcher = StopAfter()
@@ -190,15 +192,14 @@ def test_skipped_rows_are_listed_whether_the_file_or_the_model_is_the_cause(job,
 def test_a_conversation_is_previewed_and_stored_as_the_stock_template_renders_it(job, tiny, tmp_path):
     turns = [{"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Yo"), ("user", "Why?")]]
     row = {"messages": [*turns, {"role": "assistant", "content": "So."}], "system": "Own.", "label": 1}
-    settings = {"system_prompt": "Unused.", "prompt_template": r"{question}\n", "position": "text"}
+    settings = {"system_prompt": "Unused.", "prompt_template": "{question}!", "position": "text"}
     stock = Stock.of(tiny)
-    asked = [{"role": "system", "content": "Own."}, *turns[:2], {"role": "user", "content": r"Why?\n"}]
+    asked = [{"role": "system", "content": "Own."}, *turns[:2], {"role": "user", "content": "Why?!"}]
     prompt = stock.tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
 
     result = collect(input_file=write(tmp_path / "in.jsonl", [row]), preview=True, model=tiny, **settings)
     (shown,) = result.report["preview"]
     assert (result.outputs, shown["prompt"], shown["answer"]) == ([], stock.tokenizer.decode(prompt), "So.")
-    assert r"write $'\n' in a shell" in result.report["warnings"][0]
     states = stock.states(prompt + stock.tokenizer.encode("So.", add_special_tokens=False))
     store = job(rows=[row], **settings)
     assert difference(store.hidden[0], states[store.origin.layer][-1]) < TOLERANCE
