@@ -86,7 +86,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         fill(folder, options.stores, options.rows)
-        with lasttoken_server("--model", options.model, "--data-dir", str(folder), "--no-compiled") as server:
+        with lasttoken_server("--model", options.model, "--data-dir", str(folder), "--kernels=torch") as server:
             measure(server, options.stores, options.rows, options.repeats)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...core.files import overlap
-from ...verifier.verifier import FOLDER, Verifiers
+from ...verifier.versions import FOLDER, Verifiers
 from ..confinement import ConfinedPaths
 from ..job import ACTIVE
 from ..table import JobTable

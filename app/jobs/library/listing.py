@@ -14,7 +14,8 @@ from ...core.files import MANIFEST
 from ...pipelines.ownership.owners import is_the_servers_name, owner_of, part_names, what_is
 from ...store.pages import Wanted, count_rows, read_page
 from ...store.states import GREEDY, Manifest, StateStore, holds_rows, is_store
-from ...verifier.verifier import FOLDER, WEIGHTS, Verifier
+from ...verifier.verifier import WEIGHTS, Verifier
+from ...verifier.versions import FOLDER
 from ..confinement import ConfinedPaths
 from ..job import ACTIVE
 from ..table import JobTable

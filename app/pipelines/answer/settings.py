@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_va
 
 from ...core.errors import InvalidInput
 from ...core.strict import Integer, Number, Seed
-from ...verifier.verifier import FOLDER, Verifiers, check_name
+from ...verifier.versions import FOLDER, Verifiers, check_name
 from ..collect.source import TableSettings
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath

@@ -10,18 +10,17 @@ from typing import Literal
 from ...core.errors import Conflict, InvalidInput
 from ...core.files import MANIFEST, temporary_name
 from ...harnesses.options import REPORT, SAMPLES, holds_evaluation
+from ...review import certificates
 from ...store.states import GREEDY, PROMPT, ROWS, SKIPPED, is_store, own_files
-from ...verifier.verifier import FOLDER, WEIGHTS
+from ...verifier.verifier import WEIGHTS
+from ...verifier.versions import FOLDER, LIVE_FILES, VERSIONS
 
 Owner = Literal["store", "verifier"]
 
 JOBS_FOLDER, KEY_FILE = "jobs", "admin.key"
 JOB_TABLE = Path(JOBS_FOLDER, "jobs.sqlite")
 _THE_SERVERS = re.compile(r"jobs(/.*)?|admin\.key|traffic/traffic\.sqlite.*", re.DOTALL)
-_OF_A_VERIFIER = (
-    *(WEIGHTS, "report.json", "report.html", "held_out.jsonl", "questions.json", "certificates.json"),
-    *("checkpoints", "versions"),
-)
+_OF_A_VERIFIER = (*LIVE_FILES, VERSIONS, "checkpoints", certificates.FILE)
 _STATES = re.compile(r"(layer|tokens)_\d+\.f(16|32)")
 _KEYSTONES: dict[Owner, str] = {"store": MANIFEST, "verifier": WEIGHTS}  # without it, the rest is nothing
 DELETING: dict[Owner, str] = {"store": ".deleted-store", "verifier": ".deleted-verifier"}
