@@ -14,9 +14,7 @@ from lasttoken.cli import app
 from tests.server.serving import served
 
 ROOT = Path(__file__).parents[1]
-RELEASES = sorted(ROOT.glob("../shared/released/*/interface.txt")) or sorted(
-    ROOT.glob("shared/released/*/interface.txt")
-)
+RELEASES = sorted(ROOT.parent.glob("shared/released/*/interface.txt"))
 
 
 @cache

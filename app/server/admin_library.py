@@ -20,6 +20,7 @@ from ..jobs.library.entries import (
 )
 from ..jobs.library.listing import MAX_ENTRIES
 from ..store.pages import LabelFilter, Wanted, Within
+from ..upstream.address import read_addresses
 from .gateway import gateway_of
 from .json_body import read_json
 from .openapi import request_body
@@ -50,8 +51,8 @@ def create_router(library: Library) -> APIRouter:
         return library.listing(contains, offset, limit)
 
     @router.get("/names")
-    def list_names() -> Names:
-        return library.names()
+    def list_names(request: Request) -> Names:
+        return library.names(read_addresses(gateway_of(request).settings.upstream))
 
     @router.get("/deletion/{kind}/{name:path}")
     def before_deleting(kind: Shelf, name: str) -> Deletion:

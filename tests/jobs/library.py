@@ -46,10 +46,10 @@ def submit(http, **changes):
     return http.post("/jobs/relabel", json=settings).raise_for_status().json()["id"]
 
 
-def finish(data, job_id):
+def finish(data, job_id, url=""):
     table = JobTable(data / "jobs")
     table.change(job_id, ["queued"], state="running")
-    outcome = run_job(job_id, "", Settings(data_dir=data))
+    outcome = run_job(job_id, url, Settings(data_dir=data))
     table.change(job_id, ["running"], **outcome, finished_at=table.get(job_id).started_at)
     return job_id
 

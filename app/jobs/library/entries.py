@@ -31,6 +31,8 @@ class VerifierEntry(Entry):
     model: str | None = None
     layer: int | None = None
     verdict: str | None = None
+    version: int | None = Field(None, description="The live one.")
+    newest_version: int | None = None
 
 
 class Listing(BaseModel):
@@ -39,6 +41,7 @@ class Listing(BaseModel):
     files: list[Entry] = []
     stores: list[StoreEntry] = []
     verifiers: list[VerifierEntry] = []
+    traffic: dict[str, Any] | None = Field(None, description="What is recorded, if any. /admin/traffic deletes it.")
     more: bool = Field(False, description="One of the lists goes on past limit.")
 
 
@@ -49,6 +52,14 @@ class FileDetails(Entry):
 class VerifierDetails(VerifierEntry):
     about: dict[str, Any] = Field(description="As GET /verifiers/{name} describes it.")
     report: str | None = Field(description="A name for GET /admin/reports.")
+    versions: list[dict[str, Any]] = Field(description="Oldest first, each with its levels and its report.")
+
+
+class Promotion(BaseModel):
+    version: int
+    withdrawn: list[float] = Field(
+        description="Levels in use that it lacks. They abstain until a review certifies them."
+    )
 
 
 class StoredRow(Sample):
@@ -72,6 +83,7 @@ class Names(BaseModel):
     folders: list[str] = Field(description="Those with the user's files in them, other than stores and verifiers.")
     stores: list[str]
     verifiers: list[str]
+    upstreams: list[str]
     reports: list[str] = Field(description="Pages for GET /admin/reports.")
 
 

@@ -3,19 +3,21 @@
 import codecs
 import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import Conflict, InvalidInput, NotFound
+from ...core.errors import Conflict, InvalidInput, LasttokenError, NotFound
 from ...core.files import MANIFEST
 from ...pipelines.ownership.owners import is_the_servers_name, owner_of, part_names, what_is
+from ...review.certificates import Certificates
+from ...review.traffic import Traffic
 from ...store.pages import Wanted, count_rows, read_page
 from ...store.states import GREEDY, Manifest, StateStore, holds_rows, is_store
 from ...verifier.verifier import WEIGHTS, Verifier
-from ...verifier.versions import FOLDER
+from ...verifier.versions import FOLDER, Verifiers
 from ..confinement import ConfinedPaths
 from ..job import ACTIVE
 from ..table import JobTable
@@ -56,6 +58,7 @@ class Shelves:
             files=[Entry(**self._stat(name, self._root / name)) for name in page["files"]],
             stores=list(map(self._store, page["stores"])),
             verifiers=list(map(self._verifier, page["verifiers"])),
+            traffic=self._traffic(),
             more=any(len(names) >= needed for names in found.values()),
         )
 
@@ -75,13 +78,14 @@ class Shelves:
                     yield "stores", base
             yield from (("files", prefix + name) for name in files if self._is_shown(prefix, name))
 
-    def names(self) -> Names:
+    def names(self, upstreams: Iterable[str]) -> Names:
         found: dict[str, set[str]] = {field: set() for field in Names.model_fields}
         for shelf, name in self.walk(self._root):
             found[shelf].add(name)
             page = f"{FOLDER}/{name}/{PAGE}" if shelf == "verifiers" else name
             if page.endswith(f"/{PAGE}") and (self._root / page).is_file():
                 found["reports"].add(page)
+        found["upstreams"].update(upstreams)
         holders = {name.rpartition("/")[0] for name in found["files"]}
         folders = {str(each) for name in holders if name for each in (Path(name), *Path(name).parents[:-1])}
         found["folders"] = folders - found["stores"] - {FOLDER, *(f"{FOLDER}/{name}" for name in found["verifiers"])}
@@ -134,12 +138,33 @@ class Shelves:
 
     def verifier(self, name: str) -> VerifierDetails:
         path = self._paths.existing(self.locate("verifiers", name))
-        report = path / PAGE
+        shelf, certificates = Verifiers(path.parent), Certificates(path.parent)
+
+        def report(folder: Path) -> str | None:
+            return self._paths.show(folder / PAGE) if (folder / PAGE).is_file() else None
+
+        def levels(verifier: Verifier) -> dict[str, Any]:
+            return {"accuracies": certificates.offers(path.name, verifier)}
+
+        live, versions = shelf.get(path.name), shelf.versions(path.name)
         return VerifierDetails(
             **dict(self._verifier(path.name)),
-            about=Verifier.load(path).describe(),
-            report=self._paths.show(report) if report.is_file() else None,
+            about=live.describe() | levels(live),
+            report=report(path),
+            versions=[
+                each
+                | {"report": report(versions.path(each["version"]))}
+                | ({} if "error" in each else levels(versions.load(each["version"])))
+                for each in versions.describe()
+            ],
         )
+
+    def _traffic(self) -> dict[str, Any] | None:
+        try:
+            recorded = Traffic(self._root).describe()
+        except LasttokenError as error:
+            return {"error": self._paths.shorten(str(error))}
+        return recorded if recorded["answers"] else None
 
     def _is_shown(self, prefix: str, name: str) -> bool:
         """A name that is not text could not be sent back in a request."""
@@ -174,8 +199,16 @@ class Shelves:
         folder = self._root / FOLDER / name
         own = self._stat(name, folder / WEIGHTS)
         try:
-            verifier = Verifier.load(folder)
+            versions = Verifiers(folder.parent).versions(name)
+            verifier = versions.load(versions.live or 1)
         except InvalidInput as error:
             return VerifierEntry(**own | {"error": self._paths.shorten(str(error))})
         verdict = (verifier.quality or {}).get("verdict")
-        return VerifierEntry(**own, model=verifier.model, layer=verifier.layer, verdict=verdict)
+        return VerifierEntry(
+            **own,
+            model=verifier.model,
+            layer=verifier.layer,
+            verdict=verdict,
+            version=verifier.version,
+            newest_version=max(versions.numbers()),
+        )

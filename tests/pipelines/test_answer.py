@@ -1,0 +1,127 @@
+"""The job kind `answer`, and the client's deciding calls, against a real server."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from lasttoken import Client, answer_questions
+from lasttoken.answer.policy import Policy
+from lasttoken.cli import app
+from lasttoken.client.predictor import Predictor
+from lasttoken.core.errors import Conflict, InvalidInput
+from lasttoken.pipelines.context import Watcher
+from lasttoken.verifier.recipe import Recipe
+from tests.jobs.library import finish
+from tests.server.serving import served
+from tests.support.models import END, save_tiny
+from tests.support.random_verifier import write_verifier
+from tests.support.services import ask, service_on
+
+RECIPE = Recipe(
+    prompt_template="Q: {question}\nA:", chat=False, n=2, max_new_tokens=3, temperature=0.8, grading="exact"
+)
+QUESTIONS = [f"{word} {number}?" for word in ("Who is", "Where was", "x") for number in range(8)]
+
+
+@pytest.fixture(scope="module")
+def http(tmp_path_factory):
+    data = tmp_path_factory.mktemp("answer")
+    model = save_tiny(data / "model", "llama", eos_token_id=[END, *range(190, 250)])
+    with service_on(model, data_dir=data, kernels="torch", admin_key="admin", record=True) as service:
+        plain = write_verifier(data / "verifiers/plain", ask(service, "Hi", mode="embed"))
+        quiz = replace(plain, recipe=RECIPE, trained_on="generated answers", policy=Policy(n=2))
+        quiz.save(data / "verifiers/quiz")
+        reading = {"prompt_template": "{context}\nQ: {question}\nA:", "from_rows": ["context", "choices"]}
+        replace(quiz, recipe=RECIPE.model_copy(update=reading)).save(data / "verifiers/reader")
+        (data / "q.csv").write_text(
+            "ID;Question\r\n" + "".join(f"q{at};{each}\r\n" for at, each in enumerate(QUESTIONS))
+        )
+        with served(service.settings, service) as http:
+            http.data, http.headers["Authorization"] = data, "Bearer admin"
+            yield http
+
+
+@pytest.fixture(autouse=True)
+def _small_requests(monkeypatch):
+    monkeypatch.setattr("lasttoken.pipelines.answer.run.QUESTIONS_PER_REQUEST", 2)
+
+
+def command(http, *arguments):
+    return CliRunner().invoke(app, [*map(str, arguments), "--url", http.url], catch_exceptions=False)
+
+
+def decisions(text):
+    return [(line["answer"], line["reason"]) for line in map(json.loads, text.splitlines())]
+
+
+def expected(http, questions=QUESTIONS, verifier="quiz"):
+    result = Client(http.url).answer(questions, verifier, seed=0)
+    return list(zip(result.answer, result.reason, strict=True))
+
+
+def test_the_command_prints_each_answer_or_its_reason_in_order(http, tmp_path):
+    (tmp_path / "q.txt").write_text("\n\n".join(QUESTIONS))
+    cut_off = expected(http).count((None, "cut_off"))
+    assert 0 < cut_off < 24
+    for file in (tmp_path / "q.txt", http.data / "q.csv"):
+        run = command(http, "answer", file, "--verifier", "quiz")
+        assert decisions(run.stdout) == expected(http)
+        assert f"Answered {24 - cut_off} of 24" in run.stderr and f"Abstained: {cut_off} cut_off" in run.stderr
+    assert json.loads(run.stdout.splitlines()[7]).items() >= {"id": "q7", "question": QUESTIONS[7]}.items()
+    (tmp_path / "q.txt").write_text("Who?\n" * 7 + "x" * 10**5)
+    with pytest.raises(InvalidInput, match=r"q\.txt, line 8: "):
+        command(http, "answer", tmp_path / "q.txt", "--verifier", "quiz")
+
+
+def test_a_files_columns_are_the_recipes_fields(http, tmp_path):
+    rows = [{"question": each, "context": f"On {each}", "choices": ["a", "b"]} for each in QUESTIONS[:6]]
+    (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert decisions(command(http, "answer", tmp_path / "q.jsonl", "--verifier", "reader").stdout) == expected(
+        http, rows, "reader"
+    )
+    with pytest.raises(InvalidInput, match=r"q\.csv, line 2: .*context"):
+        command(http, "answer", http.data / "q.csv", "--verifier", "reader")
+    with pytest.raises(InvalidInput, match=r"q\.jsonl, line 1: .*context"):
+        command(http, "answer", tmp_path / "q.jsonl", "--verifier", "quiz")
+
+
+def test_a_stopped_run_resumes_without_asking_twice_and_replaces_no_other_file(http, tmp_path, monkeypatch):
+    class StopsEarly(Watcher):
+        def progress(self, done, total, unit):
+            if done >= 10:
+                raise KeyboardInterrupt
+
+    settings = {"input_file": http.data / "q.csv", "verifier": "quiz", "output": tmp_path / "a.jsonl", "url": http.url}
+    with pytest.raises(KeyboardInterrupt):
+        answer_questions(**settings, watcher=StopsEarly())
+    (tmp_path / "a.jsonl").write_text("mine")
+    with pytest.raises(Conflict, match="does not hold the answers"):
+        answer_questions(**settings, resume=True)
+    (tmp_path / "a.jsonl").unlink()
+
+    sent, predict = [], Predictor.predict
+    monkeypatch.setattr(Predictor, "predict", lambda self, body: sent.extend(body["inputs"]) or predict(self, body))
+    report = answer_questions(**settings, resume=True).report
+    assert len(sent) <= 14 and decisions((tmp_path / "a.jsonl").read_text()) == expected(http)
+    assert answer_questions(**settings, resume=True).report == report
+
+
+def test_it_runs_as_a_servers_job(http):
+    settings = {"input_file": "q.csv", "verifier": "quiz"}
+    assert "name the file to write" in http.post("/admin/jobs/answer", json=settings).json()["error"]
+    job_id = http.post("/admin/jobs/answer", json=settings | {"output": "a.jsonl"}).json()["id"]
+    assert http.delete("/admin/library/verifiers/quiz").status_code == 409
+    job = http.get(f"/admin/jobs/{finish(http.data, job_id, http.url)}").json()
+    assert (job["error"], next(iter(job["report"]))) == (None, "verdict")
+    assert decisions(http.get("/admin/files/a.jsonl").text) == expected(http)
+
+
+@pytest.mark.parametrize(
+    "change", [{"tasks": ["mine.yaml"]}, {"include_path": "model"}, {"confirm_run_unsafe_code": True}]
+)
+def test_a_servers_eval_runs_no_code_that_a_request_brings(http, change):
+    http.put("/admin/files/mine.yaml?overwrite=true", content=b"task: mine")
+    refused = http.post("/admin/jobs/eval", json={"tasks": ["gsm8k"], "output": "scores"} | change)
+    assert (refused.status_code, "--trust-remote-code" in refused.json()["error"]) == (422, True)
