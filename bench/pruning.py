@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from lasttoken.answer.horizon import Trace, best_of, rules_for, spent
+from lasttoken.answer.pruning import Pruning
 from lasttoken.core.settings import Settings
 from lasttoken.evaluation.metrics import Array, Bootstrap, with_interval
 from lasttoken.grading.grader import Grader
 from lasttoken.service import Service
 from lasttoken.store.states import Sample
-from lasttoken.verifier.fit.horizon import Trace, best_of, rules_for, spent
-from lasttoken.verifier.pruning import Pruning
 
 from .machine import describe_machine
 from .subsets import SUBSETS, shuffled_groups

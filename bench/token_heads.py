@@ -25,8 +25,8 @@ from lasttoken.evaluation.metrics import (
 )
 from lasttoken.pipelines.kinds import train_verifier
 from lasttoken.store.states import StateStore
+from lasttoken.verifier.fit.copies import merged_groups
 from lasttoken.verifier.fit.dataset import LabelledStates
-from lasttoken.verifier.fit.splits import merged_groups
 from lasttoken.verifier.fit.tokens import scores_at
 from lasttoken.verifier.heads import Head, sigmoid
 from lasttoken.verifier.verifier import Verifier
@@ -52,7 +52,7 @@ def trained(work: Path, name: str, seed: int, **splits: float) -> tuple[Verifier
 def statistics(data: LabelledStates, verifier: Verifier) -> dict[str, Statistic]:
     """Of the test split. The last token's head is the verifier that a store without tokens would have given."""
     assert isinstance(verifier.head, Head)
-    test, groups, random = data.test, rows_by_group(data.test.groups), np.random.default_rng(0)
+    test, groups, random = data.test, rows_by_group(data.test.questions), np.random.default_rng(0)
     votes = np.unique([sample.vote or sample.text for sample in test.samples], return_inverse=True)[1]
 
     def voted(weights: Array) -> Statistic:

@@ -12,7 +12,9 @@ import numpy as np
 
 from lasttoken.store.states import Origin, Sample
 from lasttoken.store.writer import States, StoreWriter
-from lasttoken.verifier.verifier import WEIGHTS, Head, Verifier, Verifiers
+from lasttoken.verifier.heads import Head
+from lasttoken.verifier.verifier import WEIGHTS, Verifier
+from lasttoken.verifier.versions import Verifiers
 
 from .machine import describe_machine
 from .memory import PeakRss

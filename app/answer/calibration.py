@@ -8,7 +8,7 @@ from .guarantee import TEST_RISK, Cut, Guarantee
 from .replay import NEVER, Outcomes
 
 _COVERAGES = np.arange(1, 50) / 50
-_DRAWS, _DRAWS_AT_ONCE = 4000, 250
+_DRAWS, _DRAWS_AT_ONCE = 10_000, 250
 
 
 def calibrate(validation: Outcomes, calibration: Outcomes, share: float) -> Guarantee:
@@ -22,12 +22,11 @@ def calibrate(validation: Outcomes, calibration: Outcomes, share: float) -> Guar
     thresholds = np.unique(np.append(0.999 * quantiles, 0))[::-1]
 
     expected, hoped = _by_group(validation, thresholds, validation.confidence)
-    worst = np.maximum(1, expected.max(0, initial=0))
-    scale = questions / max(1, len(validation.right)) / ((worst + 1) / 2)
+    scale = questions / max(1, len(validation.right)) / ((_usual_size(expected) + 1) / 2)
     start = int(lower_bound(scale * hoped.sum(0), scale * expected.sum(0)).argmax())
 
     answered, right = _by_group(calibration, thresholds, calibration.right)
-    bounds = group_bound(right, answered, np.maximum(worst, answered.max(0, initial=0)))
+    bounds = group_bound(right, answered, _usual_size(np.vstack([answered, expected])))
     bounds = np.append(np.zeros(start), np.minimum.accumulate(bounds[start:]))
     columns = zip(thresholds.tolist(), answered.sum(0).tolist(), right.sum(0).tolist(), bounds.tolist(), strict=True)
     return Guarantee(
@@ -44,19 +43,24 @@ def lower_bound(right: Array, answered: Array) -> Array:
     return np.nan_to_num(beta.ppf(TEST_RISK, right, answered - right + 1))
 
 
-def group_bound(right: Array, answered: Array, largest: Array) -> Array:
+def group_bound(right: Array, answered: Array, size: Array) -> Array:
     """From `[groups, thresholds]` counts: Gaffke's bound, on the share of right answers.
 
-    Groups are weighted at random, beside one more that is as large as any and wholly wrong. Where each has a single
+    Groups are weighted at random, beside one more of that `size` that is wholly wrong. Where each has a single
     answer that is Clopper and Pearson's bound, and groups whose answers fare alike count as about one answer each.
     """
-    if (largest <= 1).all():
+    if (size <= 1).all():
         return lower_bound(right.sum(0), answered.sum(0))
     random, shares = np.random.default_rng(0), []
     for _ in range(_DRAWS // _DRAWS_AT_ONCE):
         weights = random.standard_exponential((_DRAWS_AT_ONCE, len(right) + 1))
-        shares.append(weights[:, 1:] @ right / (weights[:, 1:] @ answered + weights[:, :1] * largest))
+        shares.append(weights[:, 1:] @ right / (weights[:, 1:] @ answered + weights[:, :1] * size))
     return np.quantile(np.concatenate(shares), TEST_RISK, axis=0)
+
+
+def _usual_size(answered: Array) -> Array:
+    """How many answers the group of a random answer has."""
+    return np.maximum(1, np.square(answered).sum(0) / np.maximum(1, answered.sum(0)))
 
 
 def _by_group(outcomes: Outcomes, thresholds: Array, values: Array) -> tuple[Array, Array]:

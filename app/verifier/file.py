@@ -43,8 +43,8 @@ _SIGNALS_OF_2 = ("score", "probability", "surprise", "mean_logprob", "vote_share
 
 def pack(values: Mapping[str, Any]) -> bytes:
     """Each value is a part, or JSON."""
-    about, tensors = _separated(values)
-    return save(tensors, {FORMAT: json.dumps({"version": VERSION, "sha256": _digest(about, tensors), **about})})
+    about, tensors = _separated({**values, "version": VERSION})
+    return save(tensors, {FORMAT: json.dumps({"sha256": _digest(about, tensors), **about})})
 
 
 def checksum(values: Mapping[str, Any]) -> str:
@@ -80,7 +80,7 @@ def unpack(path: Path) -> dict[str, Any]:
         if not tensors["weight"].any():  # it has no checksum to show this
             raise ValueError("its weights are all zeros")
         about["parts"], tensors = {"head": {"kind": "state"}}, {f"head.{name}": each for name, each in tensors.items()}
-    elif about.pop("sha256") != _digest(about, tensors):
+    elif about.pop("sha256") != _digest(about | ({"version": version} if version > 2 else {}), tensors):
         raise ValueError("its checksum differs")
     for name, others in about.pop("parts").items():
         if (kind := others.pop("kind")) not in KINDS:

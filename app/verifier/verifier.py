@@ -120,6 +120,7 @@ class Verifier(Scorer):
         return {
             **{name: getattr(self, name) for name in _DESCRIBED},
             "recipe": self.recipe and self.recipe.model_dump(mode="json"),
+            "layers": sorted({*self.layers, *(self.running.layers if self.running else ())}),
             "mode": self.mode,
             "samples": self.policy and self.policy.n,
             "classes": self.classes,

@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock
 
 from ..core.errors import InvalidInput, NotFound
-from ..core.files import atomic_path, atomic_write
+from ..core.files import atomic_path, atomic_write, make_folder
 from .verifier import WEIGHTS, Verifier
 
 FOLDER, VERSIONS = "verifiers", "versions"
@@ -92,8 +92,8 @@ class Versions:
                     renames.callback((self.folder / name).unlink, missing_ok=True)
 
     def _lock(self) -> FileLock:
-        (self.folder / VERSIONS).mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / VERSIONS / ".lock")
+        make_folder(self.folder / VERSIONS)
+        return FileLock(self.folder / VERSIONS / ".lock", mode=0o600)
 
     def _place(self, number: int) -> Path:
         return self.folder / VERSIONS / str(number)

@@ -1,6 +1,7 @@
 import numpy as np
 
-from lasttoken.verifier.verifier import WEIGHTS, Head, Verifier
+from lasttoken.verifier.heads import Head
+from lasttoken.verifier.verifier import WEIGHTS, Verifier
 
 
 def write_verifier(folder, reply):

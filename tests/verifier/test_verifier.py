@@ -11,13 +11,15 @@ from lasttoken.core.files import atomic_write
 from lasttoken.store.states import StateStore
 from lasttoken.verifier import file
 from lasttoken.verifier import verifier as stored
+from lasttoken.verifier.heads import Head
+from lasttoken.verifier.versions import Verifiers
 from tests.support.stores import sample, write_store
 
 ABOUT = {"layer": 3, "position": "text", "final_norm": False, "dtype": "float32", "fingerprint": "f1", "model": "any"}
 
 
 def head(bias):
-    return stored.Head(*(np.array(part, np.float32) for part in ([10], [2], [1], [[1]], [0], [1], [bias])))
+    return Head(*(np.array(part, np.float32) for part in ([10], [2], [1], [[1]], [0], [1], [bias])))
 
 
 def save(folder, bias):
@@ -30,7 +32,7 @@ def save_version_1(folder, bias):
 
 
 def test_a_replaced_verifier_is_served_at_once(tmp_path):
-    verifiers = stored.Verifiers(tmp_path)
+    verifiers = Verifiers(tmp_path)
     save(tmp_path / "facts", 0)
     first = verifiers.get("facts")
     assert (first.layer, first.position, first.final_norm) == (3, "text", False)
@@ -45,11 +47,11 @@ def test_a_replaced_verifier_is_served_at_once(tmp_path):
 @pytest.mark.parametrize("name", ["", "..", "../facts", "a/b", ".hidden", "facts\n", "a\0", "x" * 65])
 def test_a_name_is_never_a_path(tmp_path, name):
     with pytest.raises(InvalidInput, match="no verifier name"):
-        stored.Verifiers(tmp_path).get(name)
+        Verifiers(tmp_path).get(name)
 
 
 def test_newer_files_and_kinds_of_part_ask_for_an_upgrade(tmp_path, monkeypatch):
-    for name, value in (("VERSION", 3), ("KINDS", {"future": stored.Head})):
+    for name, value in (("VERSION", 4), ("KINDS", {"future": Head})):
         with monkeypatch.context() as patch:
             patch.setattr(file, name, value)
             save(tmp_path, 0)

@@ -12,8 +12,6 @@ from ...verifier.versions import FOLDER, Verifiers, check_name
 from ..context import Context
 from ..job_settings import InputPath, JobSettings
 
-RUNNING = ".training"
-
 
 class TrainVerifierSettings(TrainingSettings, JobSettings):
     store: list[InputPath] = Field(min_length=1, description="A state store, or several of one model.")
@@ -43,7 +41,10 @@ class TrainVerifierSettings(TrainingSettings, JobSettings):
 
     def output_paths(self, data_dir: Path) -> list[Path]:
         """What stays of a run is a new version, which is in nobody's way."""
-        return [self.folder(data_dir) / RUNNING]
+        return []
+
+    def claimed_paths(self, data_dir: Path) -> list[Path]:
+        return [self.folder(data_dir) / "checkpoints"]
 
     def live(self, data_dir: Path) -> Verifier:
         verifier = Verifiers(data_dir / FOLDER).get(self.name)

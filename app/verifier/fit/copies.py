@@ -35,12 +35,16 @@ def copy_keys(samples: Sequence[Sample], alike: Sequence[str]) -> list[str]:
             blocks[frozenset(map(str.casefold, sample.references)), rest, *marks].add((f" {text} ", likeness))
     first_of: dict[str, str] = {}
     for block in blocks.values():
-        firsts: list[tuple[str, str]] = []
+        shorter: list[tuple[str, str]] = []
         for text, likeness in sorted(block, key=lambda each: (len(each[0]), each)):
-            near = (key for own, key in firsts[-_COMPARED:] if own in text or _typos(own, text) <= _TYPOS)
+            # Typos are counted from a first copy, or a chain of them could join questions that have little in common.
+            near = (
+                first_of[key]
+                for own, key in shorter[-_COMPARED:]
+                if own in text or (first_of[key] == key and _typos(own, text) <= _TYPOS)
+            )
             first_of[likeness] = next(near, likeness)
-            if first_of[likeness] == likeness:
-                firsts.append((text, likeness))
+            shorter.append((text, likeness))
     return [first_of.get(each, each) for each in alike]
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from ...answer.arrays import Array
 from ...answer.candidate import Candidate
 from ...answer.replay import Episode
-from ...model.reasoning import answer_of
 from ..verifier import Verifier
 from .answered import AnsweredStates
 from .questions import Asked
@@ -49,7 +48,7 @@ def _episodes(
                 verifier.candidate(
                     question,
                     candidates,
-                    text=answer_of(sample.text, getattr(sample, "answer_start", None) or 0),
+                    text=sample.answer,
                     score=None if sample.hit_cap else float(scores[at]),
                     logprob=(sample.mean_logprob or 0) * sample.n_tokens,
                     tokens=sample.n_tokens,

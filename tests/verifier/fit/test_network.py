@@ -7,7 +7,7 @@ import torch
 from lasttoken.evaluation.metrics import calibration_error_of
 from lasttoken.verifier.fit.logistic import calibrated
 from lasttoken.verifier.fit.network import VerifierNetwork
-from lasttoken.verifier.verifier import Head
+from lasttoken.verifier.heads import Head
 
 
 def identity():

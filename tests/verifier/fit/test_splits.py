@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 from lasttoken.core.errors import InvalidInput
-from lasttoken.verifier.fit.splits import merged_groups, split_by_group
+from lasttoken.verifier.fit.copies import merged_groups
+from lasttoken.verifier.fit.splits import split_by_group
 from tests.support.stores import sample
 
 
-def test_groups_merge_through_whole_examples_only():
+def test_groups_merge_through_shared_questions_only():
     chain = [sample("c", "x", 1), sample("c", "y", 0), sample("b", "y", 0), sample("b", "z", 1), sample("a", "z", 1)]
     same_answer = [sample("d", "Paris", 1, question="one"), sample("e", "Paris", 0, question="two")]
     assert merged_groups(chain + same_answer) == list("aaaaade")
