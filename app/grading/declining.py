@@ -23,7 +23,9 @@ _DECLINES = regex.compile(
     regex.VERBOSE,
 )
 _GOES_ON_TO_ANSWER = regex.compile(
-    r"\b(?:but|however|though),? (?:i (?:think|believe|would guess)|it(?: is|'s)|my best)"
+    r"\b(?:but|however|though)\b,?+ (?!(?:you|please|if you (?:can|could|give|provide)"
+    r"|i (?:can|could) (?:help|try|suggest)"
+    r"|i(?:'d| would|'m| am)? (?:recommend|suggest|be happy|happy|here))\b)"
 )
 
 

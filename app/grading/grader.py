@@ -1,25 +1,34 @@
 """Whether an answer is right, and whether two answers are the same. Jobs and the server ask the same `Grader`."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from ..api.schemas import Strict
 from ..core.errors import InvalidInput
 from ..core.settings import Settings
+from ..core.strict import Strict
 from ..data.question import Question
 from ..model.reasoning import answer_of
 from ..store.sample import Sample
+from ..upstream.client import Upstream, upstream
+from .auto import ByKind
+from .entailment import Entailment, entailment
 from .function import ByFunction, GradingFunction, function_name
+from .judge import ByJudge
 from .labels import Attempt, Earlier, Label, Method, by_rule
 from .matching import ByMatching
+from .meaning import ByMeaning
 
-Grading = Literal["contains", "exact", "number"]
-DEFAULT_GRADING: Grading = "contains"
+Grading = Literal["auto", "meaning", "judge", "contains", "exact", "number"]
+DEFAULT_GRADING: Grading = "auto"
 
 _METHODS: dict[Grading, Callable[["Grader"], Method]] = {
+    "auto": lambda grader: ByKind(grader.model()),
+    "meaning": lambda grader: ByMeaning(grader.model()),
+    "judge": lambda grader: ByJudge(grader.upstream, ByKind(grader.model()), grader.receipts),
     "contains": lambda _: ByMatching("contains"),
     "exact": lambda _: ByMatching("exact"),
     "number": lambda _: ByMatching("number"),
@@ -39,8 +48,18 @@ class Grader:
         receipts: Path | None = None,
     ) -> None:
         self.grading, self.settings, self.judge, self.receipts = grading, settings, judge, receipts
-        self.entailment_model = entailment_model
+        self.entailment_model = entailment_model  # a verifier's own, with which its votes were calibrated
         self._method = ByFunction(grading) if callable(grading) else _METHODS[grading](self)
+
+    def model(self) -> Entailment:
+        settings = self.settings or _environment()
+        self.entailment_model = self.entailment_model or settings.entailment_model
+        return entailment(self.entailment_model, settings.device)
+
+    def upstream(self) -> Upstream:
+        if not self.judge:
+            raise InvalidInput("the grading judge needs the name of an upstream", "judge")
+        return upstream(self.judge, self.settings or Settings(), "judge")
 
     def label(self, batch: Sequence[Attempt | None]) -> list[Label | None]:
         """None where there is nothing to grade: no finished answer, or no references."""
@@ -64,7 +83,7 @@ class Grader:
         """Gives each sample its vote, and a label if it can have one. One that a person set stays."""
         attempts = [None if sample.corrected else attempt_of(sample) for sample in samples]
         for sample, label in zip(samples, self.label(attempts), strict=True):
-            sample.vote = self.key(_answer(sample), sample.asked)
+            sample.vote = self.key(sample.answer, sample.asked)
             if label:
                 sample.label, sample.label_source, sample.label_reason = label.value, label.source, label.reason
 
@@ -89,19 +108,20 @@ class Grader:
 
     def record(self) -> dict[str, Any]:
         """For a store's settings: whose "right" its labels are, and how its answers vote."""
-        if callable(self.grading):
-            return {"grading": "contains", "grading_function": function_name(self.grading)}
-        return {"grading": self.grading, "grading_function": None}
+        function = function_name(self.grading) if callable(self.grading) else None
+        own = {"grading": "contains" if function else self.grading, "grading_function": function}
+        return own | {"judge": self.judge, "entailment_model": self.entailment_model}
 
 
-def _answer(sample: Sample) -> str:
-    return answer_of(sample.text, getattr(sample, "answer_start", None) or 0)
+@cache
+def _environment() -> Settings:
+    return Settings()
 
 
 def attempt_of(sample: Sample) -> Attempt | None:
     if sample.hit_cap:
         return None
-    return Attempt(_answer(sample), sample.references, sample.asked, sample.flat)
+    return Attempt(sample.answer, sample.references, sample.asked, sample.flat)
 
 
 class TakesGradingFunction(Strict):
@@ -129,8 +149,9 @@ class TakesGradingFunction(Strict):
 
     def grader(self, settings: Settings | None = None, receipts: Path | None = None) -> Grader:
         grading = self._function or getattr(self, "grading", None) or DEFAULT_GRADING
-        return Grader(grading, settings, judge=self.judge, receipts=receipts)
-
-
-def reference_form(reference: str, grading: Grading) -> str:
-    return Grader(grading).understood([reference], Question(""))[0]
+        if self.judge and grading != "judge":
+            raise InvalidInput("is for the grading judge: set that too", "judge")
+        grader = Grader(grading, settings, judge=self.judge, receipts=receipts)
+        if grading == "judge" and settings:
+            grader.upstream()  # before anything is spent
+        return grader

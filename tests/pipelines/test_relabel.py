@@ -107,7 +107,7 @@ def test_what_is_not_its_own_is_not_replaced(store, tmp_path):
     other = write_store(tmp_path / "other", [sample("r", "a", 1)], {4: STATES[:1]})
     for changes, message in [
         ({"output": tmp_path, "overwrite": True}, "not a state store"),
-        ({"output": store / "greedy", "overwrite": True}, "inside a store"),
+        ({"output": store / "greedy", "overwrite": True}, "part of the store"),
         ({"output": other, "resume": True}, "exists already"),
     ]:
         with pytest.raises(InvalidInput, match=message):

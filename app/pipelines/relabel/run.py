@@ -1,25 +1,23 @@
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 
-from ...core.files import locked_folder
 from ...data.tables import Notes
 from ...store.edits import copy_store, replacing_store
 from ...store.sample import Sample
 from ...store.states import GREEDY, StateStore
 from ..collect.summary import summary
-from ..context import Context, Result
+from ..context import Context, JobResult
 from .settings import RelabelSettings
 from .sources import ByFile, ByGrading, LabelSource
 
 _BATCH = 256
 
 
-def run(settings: RelabelSettings, context: Context) -> Result:
+def run(settings: RelabelSettings, context: Context) -> JobResult:
     output, notes, counts = settings.output.resolve(), Notes(), Counter[str]()
     receipts = output.with_name(f".{output.name}.receipts")  # outside the staging folder, which a new run clears
-    with replacing_store(output) as staging, _reading(settings):
+    with replacing_store(output) as staging:
         store = StateStore(settings.store)
         greedy = store.greedy
         total = len(store) + (len(greedy) if greedy else 0)
@@ -40,17 +38,10 @@ def run(settings: RelabelSettings, context: Context) -> Result:
                 yield from batch
 
         for part, folder in [(store, staging), *([(greedy, staging / GREEDY)] if greedy else [])]:
-            rows = relabelled(part)
-            copy_store(part, folder, lambda _, rows=rows: next(rows), part.manifest.settings | source.settings)
+            copy_store(part, folder, relabelled(part), part.manifest.settings | source.settings)
         source.finish()
     receipts.unlink(missing_ok=True)
     context.progress(total, total, "samples")
     context.warn(*notes.sentences())
     changes = {name: counts[name] for name in ("changed", "changed_greedy")}
-    return Result([settings.output], summary(StateStore(output)) | changes)
-
-
-def _reading(settings: RelabelSettings) -> AbstractContextManager[None]:
-    """In place, the lock on the output covers the store."""
-    is_in_place = settings.output.resolve() == settings.store.resolve()
-    return nullcontext() if is_in_place else locked_folder(settings.store, to_read=True)
+    return JobResult([settings.output], summary(StateStore(output)) | changes)

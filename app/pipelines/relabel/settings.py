@@ -5,9 +5,9 @@ from pydantic import ConfigDict, Field, model_validator
 
 from ...core.errors import Conflict, InvalidInput
 from ...data.cells import LabelKind
+from ...data.dataset import TableSettings
 from ...grading.grader import Grading, TakesGradingFunction
 from ...store.states import GREEDY, StateStore, common_layers, is_store
-from ..collect.source import TableSettings
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath
 
@@ -38,6 +38,7 @@ class RelabelSettings(TakesGradingFunction, TableSettings, JobSettings):
     def check(self, context: Context) -> None:
         store, output = StateStore(self.store), self.output.resolve()
         common_layers([store])
+        self.grader(context.settings)
         if self.store.resolve() in output.parents or (output.name == GREEDY and is_store(output.parent)):
             raise InvalidInput(f"{self.output} lies inside a store", "output")
         if output.is_file() or (output.is_dir() and any(output.iterdir()) and not is_store(output)):
