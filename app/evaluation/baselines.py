@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from ..answer.arrays import Array
 from ..verifier.fit.dataset import LabelledStates, Split
 from ..verifier.fit.logistic import fit_path, logistic_heads, tuned_head
+from ..verifier.fit.ranking import auroc
 from ..verifier.fit.selection import Selection
-from .metrics import Array, auroc
 
 PERMUTATIONS = 10
 _TFIDF_CS = (0.1, 1.0, 10.0)
@@ -73,7 +74,5 @@ def _question_only(data: LabelledStates) -> Array:
     train, validation = data.states("prompt", data.train), data.states("prompt", data.validation)
     head, _, _ = tuned_head(train, data.train.labels, validation, data.validation.labels)
     # Rounding differs with a row's place in a batch, and must not rank the answers to one question.
-    _, first, question = np.unique(
-        np.array([sample.question for sample in data.test.samples], object), return_index=True, return_inverse=True
-    )
-    return head.logits(data.states("prompt", data.test))[first][question]
+    first = np.unique(data.test.questions, return_index=True)[1]
+    return head.logits(data.states("prompt", data.test))[first][data.test.questions]

@@ -1,19 +1,39 @@
 """How often each way of picking one of a question's answers picks a right one."""
 
+from dataclasses import dataclass, replace
 from math import comb
-from typing import Any
 
 import numpy as np
 
-from ..verifier.fit.dataset import Split
-from .metrics import Array, Bootstrap, mean_of, rows_by_group, with_interval
+from ..answer.arrays import Array
+from .metrics import Figure, numbered
+from .ratings import Rater
 
 _VOTE_DRAWS = 20
 
 
+@dataclass(frozen=True)
+class Pick:
+    """One way to answer every question."""
+
+    accuracy: Figure
+    lead: Figure | None = None  # of the verifier's way over this
+    lead_on_majority: Figure | None = None
+    samples: float | None = None
+    tokens: float | None = None
+
+
+@dataclass(frozen=True)
+class BestOfN:
+    n: int
+    questions: int
+    picks: dict[str, Pick]
+    curve: list[dict[str, float]]
+
+
 def top_pick(scores: Array, labels: Array, n: int) -> float:
     """The chance that the top score among n of these answers, drawn at random, is a right one's."""
-    ranks = np.unique(scores, return_inverse=True)[1]
+    ranks = numbered(scores)
     counts = np.bincount(ranks)
     none_above = [comb(count, n) / comb(len(scores), n) for count in counts.cumsum().tolist()]
     return float(np.diff(none_above, prepend=0) @ (np.bincount(ranks, labels) / counts))
@@ -31,42 +51,32 @@ def majority_pick(
     return float(np.mean(shares))
 
 
-def best_of_n(test: Split, rankers: dict[str, Array], bootstrap: Bootstrap) -> dict[str, Any] | None:
-    """`rankers` holds the verifier's scores, and others. A group with fewer than n answers takes part with all."""
-    groups = rows_by_group(test.groups)
-    most = max(map(len, groups))
-    if most == 1:
+def best_of_n(rater: Rater, answers: list[str], rankers: dict[str, Array]) -> BestOfN | None:
+    """`rankers` holds the verifier's scores, and others. A question with fewer than n answers takes part with all."""
+    questions, labels = rater.questions, rater.labels
+    if (most := max(map(len, questions))) == 1:
         return None
-    names = np.array([sample.vote or sample.text for sample in test.samples], dtype=object)
-    votes = [np.unique(names[rows], return_inverse=True)[1] for rows in groups]
-    rankers = {**rankers, "random": np.zeros(len(names)), "oracle": test.labels}
+    votes = [numbered([answers[row] for row in rows]) for rows in questions]
+    rankers = {**rankers, "random": np.zeros(len(labels)), "oracle": labels}
+    voters = {"majority_vote": np.ones(len(labels)), "weighted_vote": rankers["verifier"]}
     random = np.random.default_rng(0)
 
-    def picks(n: int) -> dict[str, Array]:
-        by_score = {
-            name: np.array([top_pick(scores[rows], test.labels[rows], min(n, len(rows))) for rows in groups])
+    def credits(n: int) -> dict[str, list[float]]:
+        return {
+            name: [top_pick(scores[rows], labels[rows], min(n, len(rows))) for rows in questions]
             for name, scores in rankers.items()
+        } | {
+            name: [
+                majority_pick(vote, labels[rows], n, random, weights[rows])
+                for vote, rows in zip(votes, questions, strict=True)
+            ]
+            for name, weights in voters.items()
         }
-        by_vote = {
-            name: np.array(
-                [
-                    majority_pick(vote, test.labels[rows], n, random, weights[rows])
-                    for vote, rows in zip(votes, groups, strict=True)
-                ]
-            )
-            for name, weights in {"majority_vote": np.ones(len(names)), "weighted_vote": rankers["verifier"]}.items()
-        }
-        return by_score | by_vote
 
-    curve = {n: picks(n) for n in sorted({min(2**power, most) for power in range(most.bit_length() + 1)})}
-    measured = {name: bootstrap.measure(mean_of(values, groups)) for name, values in curve[most].items()}
-    report: dict[str, Any] = {name: with_interval("accuracy", values) for name, values in measured.items()}
-    for name in measured.keys() - {"verifier"}:
-        report[name] |= with_interval("lead", measured["verifier"] - measured[name])
-    report["weighted_vote"] |= with_interval("lead_on_majority", measured["weighted_vote"] - measured["majority_vote"])
-    return {
-        "n": most,
-        "groups": len(groups),
-        "picks": report,
-        "curve": [{"n": n, **{name: float(each.mean()) for name, each in at_n.items()}} for n, at_n in curve.items()],
-    }
+    curve = {n: credits(n) for n in sorted({min(2**power, most) for power in range(most.bit_length() + 1)})}
+    right = {name: rater.per_question(values) for name, values in curve[most].items()}
+    picks = {name: Pick(each, None if name == "verifier" else right["verifier"] - each) for name, each in right.items()}
+    on_majority = right["weighted_vote"] - right["majority_vote"]
+    picks["weighted_vote"] = replace(picks["weighted_vote"], lead_on_majority=on_majority)
+    means = [{"n": n, **{name: float(np.mean(each)) for name, each in at_n.items()}} for n, at_n in curve.items()]
+    return BestOfN(most, len(questions), picks, means)

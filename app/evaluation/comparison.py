@@ -1,33 +1,48 @@
-"""The figures: each verifier's, the paired differences, the breakdowns and the mistakes."""
+"""Verifiers side by side on one store: each one's figures, the paired differences, the breakdowns and the mistakes."""
 
 import json
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
+from ..answer.arrays import Array
 from ..core.errors import InvalidInput
 from ..data.tables import MISSING, Record
-from ..store.states import Sample
-from ..verifier.fit.splits import merged_groups
-from .metrics import (
-    Array,
-    Bootstrap,
-    accuracy_at_coverage,
-    auroc_of,
-    auroc_within_of,
-    calibration_error_of,
-    mean_of,
-    rows_by_group,
-    with_interval,
-)
+from ..store.sample import Sample
+from ..verifier.fit.answered import AnsweredStates
+from .best_of_n import top_pick
+from .metrics import Bootstrap, Figure, has_both
+from .ratings import Rater, Rating
 
 MAX_VALUES = 50
 BASELINE = "mean logprob"  # with a space, which no verifier's name has
 _OTHERS, _NONE = "(all others)", "(none)"
+
+
+@dataclass(frozen=True)
+class Pair:
+    first: str
+    second: str
+    lead: Figure
+
+
+@dataclass(frozen=True)
+class InPart:
+    mean_score: float
+    auroc: Figure | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    value: str
+    samples: int
+    right: int
+    verifiers: dict[str, InPart]
 
 
 def column_values(samples: Sequence[Sample], path: str) -> list[str]:
@@ -52,56 +67,41 @@ def _shown(value: Any) -> str:
 
 
 class Comparison:
-    """Only rows with a label count. Intervals resample whole groups, the same ones for every verifier."""
+    """Only labelled rows among `counted` make figures. Every verifier sees the same resamples."""
 
-    def __init__(self, samples: Sequence[Sample], scores: Mapping[str, Array], seed: int) -> None:
-        self._samples, self._scores, self._seed = samples, scores, seed
-        self._labels = np.array([sample.label for sample in samples], dtype=float)
-        self._labelled = np.flatnonzero(~np.isnan(self._labels))
-        self._groups = np.array([sample.group for sample in samples], dtype=object)
-        self._clusters = np.array(merged_groups(samples), dtype=object)
+    def __init__(self, data: AnsweredStates, scores: Mapping[str, Array], counted: Array, seed: int) -> None:
+        self._samples, self._scores, self._seed = data.samples, scores, seed
+        self._labels = np.array([sample.label for sample in data.samples], dtype=float)
+        self._rows = np.flatnonzero(counted & ~np.isnan(self._labels))
+        self._groups = np.array(data.groups, object)
+        # Texts answer no question: those of a group are rivals, as in a minimal pair.
+        rivals = (
+            each.group if each.question is None else key for each, key in zip(data.samples, data.keys, strict=True)
+        )
+        self._questions = np.array(list(rivals), object)
 
-    def overall(self, unfamiliar: Mapping[str, Array | None]) -> dict[str, Any]:
-        rows, rankers = self._labelled, dict(self._scores)
-        labels, standings = self._labels[rows], Counter(sample.standing for sample in self._samples)
-        logprobs = np.array([sample.mean_logprob for sample in self._samples], dtype=float)
-        if len(rows) and np.isfinite(logprobs[rows]).all():
-            rankers[BASELINE] = logprobs
-        figures: dict[str, dict[str, Any]] = {name: {} for name in rankers}
-        pairs = []
-        if has_both := len(set(labels)) == 2:
-            bootstrap = self._bootstrap(rows)
-            aurocs = {name: bootstrap.measure(auroc_of(each[rows], labels)) for name, each in rankers.items()}
-            for name, each in rankers.items():
-                figures[name] = with_interval("auroc", aurocs[name]) | self._within_groups(each[rows], bootstrap)
-            for name, each in self._scores.items():
-                figures[name] |= with_interval("ece", bootstrap.measure(calibration_error_of(each[rows], labels)))
-                figures[name]["accuracy_at_coverage"] = accuracy_at_coverage(each[rows], labels)
-            ranked = sorted(rankers, key=lambda name: -aurocs[name][0])
-            pairs = [
-                {"first": first, "second": second, **with_interval("lead", aurocs[first] - aurocs[second])}
-                for first, second in combinations(ranked, 2)
-            ]
-        finished = np.array([not sample.hit_cap for sample in self._samples])
-        for name, flags in unfamiliar.items():
-            if flags is not None and finished.any():
-                figures[name]["unfamiliar"] = float(flags[finished].mean())
-        return {
-            "verdict": _verdict(figures, pairs) if has_both else _no_verdict(standings),
-            "samples": len(self._samples),
-            **{name: standings[name] for name in ("right", "wrong", "unlabelled", "cut_off")},
-            "verifiers": {name: figures[name] for name in self._scores},
-            "baselines": {name: figures[name] for name in rankers if name == BASELINE},
-            "pairs": pairs,
-        }
+    def ratings(self) -> dict[str, Rating]:
+        """Of each verifier, and of the baseline where the store has logprobs."""
+        rows, labels = self._rows, self._labels[self._rows]
+        if not has_both(labels):
+            return {name: Rating() for name in self._scores}
+        rater = Rater(labels, self._questions[rows], self._groups[rows], self._seed)
+        rankers = {name: each[rows] for name, each in self._scores.items()}
+        rated = {name: rater.rate_chances(each) for name, each in rankers.items()}
+        if np.isfinite(logprobs := np.array([self._samples[row].mean_logprob for row in rows], float)).all():
+            rankers[BASELINE], rated[BASELINE] = logprobs, rater.rate(logprobs)
+        for name, scores in rankers.items() if rater.mixed else ():
+            picks = [top_pick(scores[own], labels[own], len(own)) for own in rater.questions]
+            rated[name] = replace(rated[name], best_of_n=rater.per_question(picks))
+        return rated
 
-    def by(self, values: Sequence[str]) -> list[dict[str, Any]]:
+    def by(self, values: Sequence[str]) -> list[Part]:
         """The commonest values first."""
-        common = dict(Counter(values[row] for row in self._labelled.tolist()).most_common(MAX_VALUES))
+        common = dict(Counter(values[row] for row in self._rows.tolist()).most_common(MAX_VALUES))
         parts: dict[str, list[int]] = {value: [] for value in common}
-        for row in self._labelled.tolist():
+        for row in self._rows.tolist():
             parts.setdefault(values[row] if values[row] in common else _OTHERS, []).append(row)
-        return [{"value": value, **self._part(np.array(rows))} for value, rows in parts.items()]
+        return [self._part(value, np.array(rows)) for value, rows in parts.items()]
 
     def worst(self, count: int) -> dict[str, dict[str, list[dict[str, Any]]]]:
         """For each verifier, the wrong answers that it trusts most, and the right ones that it trusts least."""
@@ -123,46 +123,17 @@ class Comparison:
         scores = {name: None if sample.hit_cap else float(each[row]) for name, each in self._scores.items()}
         return {"row": row, **sample.model_dump(include={"id", "group", "label", "hit_cap"}), "scores": scores}
 
-    def _bootstrap(self, rows: Array) -> Bootstrap:
-        return Bootstrap(_numbered(self._clusters[rows]), self._seed)
-
-    def _within_groups(self, scores: Array, bootstrap: Bootstrap) -> dict[str, Any]:
-        """How well it tells the answers to one question apart, and how often the one that it picks is right."""
-        labels, groups = self._labels[self._labelled], rows_by_group(_numbered(self._groups[self._labelled]))
-        if not (mixed := [rows for rows in groups if np.ptp(labels[rows])]):
-            return {}
-        picks = np.array([labels[rows][scores[rows] == scores[rows].max()].mean() for rows in groups])
-        within = with_interval("auroc_within_groups", bootstrap.measure(auroc_within_of(scores, labels, mixed)))
-        return within | with_interval("best_of_n", bootstrap.measure(mean_of(picks, groups)))
-
-    def _part(self, rows: Array) -> dict[str, Any]:
-        labels, bootstrap = self._labels[rows], self._bootstrap(rows)
-        figures = {name: {"mean_score": float(each[rows].mean())} for name, each in self._scores.items()}
-        for name, each in self._scores.items() if np.ptp(labels) else ():
-            figures[name] |= with_interval("auroc", bootstrap.measure(auroc_of(each[rows], labels)))
-        return {"samples": len(rows), "right": int(labels.sum()), "verifiers": figures}
+    def _part(self, value: str, rows: Array) -> Part:
+        labels, bootstrap = self._labels[rows], Bootstrap(self._groups[rows], self._seed)
+        figures = {
+            name: InPart(float(each[rows].mean()), bootstrap.auroc(labels, each[rows]) if has_both(labels) else None)
+            for name, each in self._scores.items()
+        }
+        return Part(value, len(rows), int(labels.sum()), figures)
 
 
-def _numbered(names: Array) -> Array:
-    return np.unique(names, return_inverse=True)[1]
-
-
-def _verdict(figures: Mapping[str, dict[str, Any]], pairs: list[dict[str, Any]]) -> str:
-    best = pairs[0]["first"] if pairs else next(iter(figures))
-    low, high = figures[best]["auroc_interval"]
-    figure = f"{figures[best]['auroc']:.3f} ({low:.3f} to {high:.3f})"
-    sentences = [f"{best} has the highest AUROC, {figure}." if pairs else f"{best} has an AUROC of {figure}."]
-    if low <= 0.5:
-        sentences.append("That is not clearly better than chance.")
-    rivals = [pair for pair in pairs if pair["first"] == best]
-    for is_clear, wording in [(True, "It is clearly ahead of"), (False, "These rows cannot tell it from")]:
-        if names := [pair["second"] for pair in rivals if (pair["lead_interval"][0] > 0) == is_clear]:
-            sentences.append(f"{wording} {', '.join(names)}.")
-    return " ".join(sentences)
-
-
-def _no_verdict(standings: Counter[str]) -> str:
-    return (
-        f"Each row is scored, but a comparison needs right and wrong answers, and the store has {standings['right']} "
-        f"and {standings['wrong']}. relabel adds labels."
-    )
+def pairs_of(ratings: Mapping[str, Rating]) -> list[Pair]:
+    """The highest AUROC first."""
+    aurocs = {name: each.auroc for name, each in ratings.items() if each.auroc}
+    ranked = sorted(aurocs, key=lambda name: -aurocs[name].value)
+    return [Pair(first, second, aurocs[first] - aurocs[second]) for first, second in combinations(ranked, 2)]

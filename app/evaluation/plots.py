@@ -1,5 +1,6 @@
-"""The report's plots, as SVG."""
+"""The plots of a verifier's report, as SVG, from its JSON."""
 
+import base64
 import io
 from collections.abc import Callable
 from typing import Any
@@ -16,22 +17,22 @@ _RULES: dict[str, dict[str, Any]] = {
     "answer_mode": _OWN,
     **{
         name: {"color": f"C{number}", "linewidth": 1, "zorder": 4}
-        for number, name in enumerate(("logprob_policy", "majority_vote", "best_of_n", "greedy"))
+        for number, name in enumerate(("logprob_policy", "majority_vote", "best_of_n", "greedy", "weighted_vote"))
     },
 }
 
 
-def plots(report: Report) -> dict[str, bytes]:
-    """By title. One point is no curve, and the tables have it."""
-    answering = {"Accuracy against coverage": _by_coverage, "Accuracy against tokens spent": _by_tokens}
-    best, trained = report["best_of_n"], [head for head, run in report["training"].items() if len(run["losses"]) > 1]
+def plots(report: Report) -> dict[str, str]:
+    """By title, in base64. One point is no curve, and the tables have it."""
+    answering, best, choices = report["answering"], report["best_of_n"], report["validation"]
+    runs = {head: run for head, run in report["training"].items() if head in report["verifier"]["served_heads"]}
     drawings: dict[str, Callable[[Axes, Report], None]] = {
-        **(answering if report["answering"] else {}),
-        "ROC on test": _roc,
-        "Reliability on test": _reliability,
-        **({"AUROC by layer on validation": _layers} if len(report["validation"]["layers"]) > 1 else {}),
+        **({"Accuracy against coverage": _by_coverage} if answering else {}),
+        **({"Accuracy against tokens spent": _by_tokens} if answering and answering["n"] > 1 else {}),
+        **({"ROC on test": _roc, "Reliability on test": _reliability} if report["test"] else {}),
+        **({"AUROC by layer on validation": _layers} if choices and len(choices["layers"]) > 1 else {}),
         **({"Best of n on test": _best_of_n} if best and len(best["curve"]) > 1 else {}),
-        **{f"Losses of the {head} head": _losses_of(head) for head in trained},
+        **{f"Losses of the {head} head": _losses_of(head) for head, run in runs.items() if len(run["losses"]) > 1},
     }
     images = {}
     for title, draw in drawings.items():
@@ -42,7 +43,7 @@ def plots(report: Report) -> dict[str, bytes]:
         axes.spines[["top", "right"]].set_visible(False)
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None})
-        images[title] = image.getvalue()
+        images[title] = base64.b64encode(image.getvalue()).decode()
     return images
 
 
@@ -50,7 +51,7 @@ def _by_coverage(axes: Axes, report: Report) -> None:
     for name, curve in report["answering"]["by_coverage"].items():
         label = "greedy, kept by logprob" if name == "greedy" else name
         axes.plot(_column(curve, "coverage"), _column(curve, "accuracy"), ".-", label=label, **_RULES[name])
-    axes.set(xlabel="Share of test questions answered, surest first", ylabel="Right among them")
+    axes.set(xlabel="Share answered, surest first, cut in hindsight", ylabel="Right among them")
     axes.set(xlim=(0, 1.02), ylim=(0, 1.02))
     axes.legend(fontsize=8, frameon=False)
 

@@ -1,139 +1,105 @@
-"""The one look at the test split: the verifier beside its baselines, as plain JSON values."""
+"""What training found out about a verifier, and the forms that it is kept and shown in."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from sklearn.metrics import roc_curve
-
-from ..verifier.fit.dataset import LabelledStates
-from ..verifier.fit.selection import Selection
-from ..verifier.fit.tokens import scores_at
-from .answer_mode import answering
-from .baselines import baseline_scores
-from .best_of_n import best_of_n
-from .metrics import (
-    Array,
-    Bootstrap,
-    accuracy_at_coverage,
-    auroc_of,
-    auroc_within_of,
-    calibration_error_of,
-    reliability,
-    rows_by_group,
-    with_interval,
-)
-from .verdict import findings, verdict
-
-FORMAT, VERSION = "lasttoken verifier report", 2
-_ROC_POINTS = np.linspace(0, 1, 101)
+from .answer_mode import Answering
+from .best_of_n import BestOfN
+from .held_out import FILE, HeldOut, held_out_bytes
+from .metrics import plain
+from .pages import report_files
+from .plots import plots
+from .ratings import Rating
+from .token_report import Tokens
 
 
-def evaluate(data: LabelledStates, selection: Selection, seed: int) -> dict[str, Any]:
-    test, verifier = data.test, selection.verifier
-    states = data.states(verifier.layer, test)
-    scores = scores_at(verifier, data, test.rows)
-    rivals = baseline_scores(data, selection, seed)
-    bootstrap = Bootstrap(test.groups, seed)
-    mixed = [rows for rows in rows_by_group(test.questions) if np.ptp(test.labels[rows])]
+@dataclass(frozen=True)
+class Counts:
+    """Of one split. A question can have several samples, and a group several questions."""
 
-    def measure(runs: list[Array]) -> tuple[Array, dict[str, Any]]:
-        overall = bootstrap.measure(*(auroc_of(run, test.labels) for run in runs))
-        figures = with_interval("auroc", overall)
-        if mixed:
-            within = bootstrap.measure(*(auroc_within_of(run, test.labels, mixed) for run in runs))
-            figures |= with_interval("auroc_within_groups", within)
-        return overall, figures
-
-    own, own_figures = measure([scores])
-    baselines = {}
-    for name, runs in rivals.items():
-        theirs, figures = measure(runs)
-        baselines[name] = figures | with_interval("lead", own - theirs)
-    rankers = {"verifier": scores} | {name: runs[0] for name, runs in rivals.items() if name != "shuffled_labels"}
-    report = {
-        "format": FORMAT,
-        "version": VERSION,
-        "verifier": {
-            **data.origin.model_dump(),
-            "layer": verifier.layer,
-            "head": selection.chosen.name,
-            **{name: verifier.describe()[name] for name in ("recipe", "accuracies")},
-        },
-        "data": _describe(data),
-        "test": {
-            **own_figures,
-            "mixed_groups": len(mixed),
-            "unfamiliar": float(np.mean(np.asarray(verifier.unfamiliar(states)))),
-            **with_interval("ece", bootstrap.measure(calibration_error_of(scores, test.labels))),
-            "accuracy_at_coverage": accuracy_at_coverage(scores, test.labels),
-            "reliability": reliability(scores, test.labels),
-        },
-        "answering": answering(data, verifier, seed),
-        "baselines": baselines,
-        "best_of_n": best_of_n(
-            replace(test, groups=test.questions), _only(rankers, "verifier", "mean_logprob"), bootstrap
-        ),
-        "roc": {
-            name: np.interp(_ROC_POINTS, *roc_curve(test.labels, each)[:2]).round(4).tolist()
-            for name, each in rankers.items()
-        },
-        "validation": {
-            "auroc": selection.chosen.auroc,
-            "layers": [{"layer": layer, "auroc": auroc} for layer, auroc in selection.layer_aurocs.items()],
-            "heads": {each.name: {"layer": each.layer, "auroc": each.auroc} for each in selection.candidates},
-        },
-        "training": {each.name: each.run for each in selection.candidates if each.run},
-        "alerts": [f"{each.name}, {alert}" for each in selection.candidates for alert in each.run.get("alerts", ())],
-    }
-    return {"verdict": verdict(report), **report, "findings": findings(report)}
+    groups: int
+    questions: int
+    samples: int
+    right: int | None  # None where no label is real
 
 
-def quality(report: dict[str, Any]) -> dict[str, Any]:
-    """What the verifier's own file keeps of the report."""
-    figures = {name: value for name, value in report["test"].items() if name.startswith(("auroc", "ece"))}
-    answers = report["answering"] and {
-        name: report["answering"][name] for name in ("questions", "n", "picks", "levels")
-    }
-    return {"verdict": report["verdict"], **figures, "answering": answers}
+@dataclass(frozen=True)
+class Data:
+    samples: int
+    cut_off: int
+    unlabelled: int
+    splits: dict[str, Counts]
+    calibration_questions: int
+    stores: list[dict[str, Any]]
 
 
-def summary(report: dict[str, Any]) -> dict[str, Any]:
-    """What fits a terminal, under the same keys as in the report."""
-    short = {
-        "verdict": report["verdict"],
-        "verifier": {name: report["verifier"][name] for name in ("layer", "head")},
-        "test": {name: report["test"][name] for name in ("auroc", "auroc_interval", "ece")},
-        "baselines": {name: {"auroc": figures["auroc"]} for name, figures in report["baselines"].items()},
-    }
-    if best := report["best_of_n"]:
-        picks = {name: {"accuracy": figures["accuracy"]} for name, figures in best["picks"].items()}
-        short["best_of_n"] = {"n": best["n"], "picks": picks}
-    if answers := report["answering"]:
-        short["verifier"]["accuracies"] = report["verifier"]["accuracies"]
-        picks = {name: {key: each[key] for key in ("accuracy", "samples")} for name, each in answers["picks"].items()}
-        short["answering"] = {"picks": picks}
-    return short | {name: report[name] for name in ("findings", "alerts")}
+@dataclass(frozen=True, kw_only=True)
+class VerifierReport:
+    """With no real labels it has no test figures. After a recalibration it has no baselines and no choices."""
 
+    verdict: str = ""
+    next_step: str = ""
+    findings: list[str] = field(default_factory=list)
+    right_means: str
+    name: str
+    format: str = "lasttoken verifier report"
+    version: int = 3
+    verifier: dict[str, Any]
+    data: Data
+    answering: Answering | None
+    test: Rating | None
+    baselines: dict[str, Rating] = field(default_factory=dict)
+    best_of_n: BestOfN | None
+    tokens: Tokens | None = None
+    roc: dict[str, list[float]] = field(default_factory=dict)
+    validation: dict[str, Any] | None
+    training: dict[str, dict[str, Any]]  # by head
+    alerts: list[str]  # of the heads that are served
+    held_out: list[HeldOut] = field(repr=False)
 
-def _only(rankers: dict[str, Array], *names: str) -> dict[str, Array]:
-    return {name: rankers[name] for name in names if name in rankers}
+    @property
+    def coverages(self) -> dict[str, float]:
+        """By level, on the test questions. Every place that shows a level's coverage shows this one."""
+        levels = self.answering.levels if self.answering else []
+        return {f"{each.accuracy:g}": each.answer_mode.coverage.value for each in levels if each.answer_mode}
 
+    def quality(self) -> dict[str, Any]:
+        """What the verifier's own file keeps."""
+        whole = plain(self)
+        scores = {name: each for name, each in (whole["test"] or {}).items() if name.startswith(("auroc", "ece"))}
+        answers = whole["answering"] and _only(whole["answering"], "questions", "n", "confidence", "picks", "levels")
+        return (
+            _only(whole, "verdict", "next_step", "right_means")
+            | scores
+            | {"answering": answers, "coverages": self.coverages}
+        )
 
-def _describe(data: LabelledStates) -> dict[str, Any]:
-    splits = {"train": data.train, "validation": data.validation, "test": data.test}
-    return {
-        "samples": len(data.samples),
-        "cut_off": sum(sample.hit_cap for sample in data.samples),
-        "unlabelled": sum(sample.label is None and not sample.hit_cap for sample in data.samples),
-        "splits": {
-            name: {
-                "samples": len(split.rows),
-                "right": int(split.labels.sum()),
-                "groups": int(split.groups.max()) + 1,
+    def summary(self) -> dict[str, Any]:
+        """What fits a terminal, under the same keys as in the file."""
+        whole = plain(self)
+        short = _only(whole, "verdict", "next_step", "findings", "alerts")
+        short["verifier"] = _only(self.verifier, "layer", "head", "accuracies")
+        if answers := whole["answering"]:
+            short["answering"] = {
+                "confidence": _each(answers["confidence"], "auroc"),
+                "picks": _each(answers["picks"], "accuracy", "samples"),
             }
-            for name, split in splits.items()
-        },
-        "calibration_questions": len(data.questions.calibration),
-        "stores": [{"name": store.path.name, "settings": store.manifest.settings} for store in data.stores],
-    }
+        if self.test:
+            short["test"] = _only(whole["test"], "auroc", "auroc_interval", "ece")
+            short["baselines"] = _each(whole["baselines"], "auroc")
+        if self.best_of_n:
+            short["best_of_n"] = {"n": self.best_of_n.n, "picks": _each(whole["best_of_n"]["picks"], "accuracy")}
+        return short
+
+    def files(self, settings: Mapping[str, Any]) -> dict[str, bytes]:
+        files = report_files("verifier", self, {"settings": settings}, images=plots(plain(self)))
+        return files | ({FILE: held_out_bytes(self.held_out)} if self.held_out else {})
+
+
+def _only(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: values[name] for name in names if name in values}
+
+
+def _each(table: Mapping[str, Mapping[str, Any]], *names: str) -> dict[str, Any]:
+    return {row: _only(values, *names) for row, values in table.items()}

@@ -1,67 +1,86 @@
 """The running head and its pruning on the test split."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..answer.horizon import Trace, best_of
+from ..training.guardrails import tally
 from ..verifier.fit.dataset import LabelledStates
+from ..verifier.fit.ranking import auroc
 from ..verifier.fit.running import Contest
-from ..verifier.fit.tokens import TokenStates, scores_at
+from ..verifier.fit.tokens import TokenStates
 from ..verifier.heads import Head
 from ..verifier.verifier import Verifier
-from .metrics import Bootstrap, auroc, auroc_of, calibration_error_of, with_interval
+from .levels import FEW_ANSWERS
+from .metrics import Bootstrap, Figure, has_both, share_of
+from .ratings import Rater, Rating, behind
 
-_FEWEST_ANSWERS = 20
+
+@dataclass(frozen=True)
+class AtLength:
+    """Among the answers that go on past it."""
+
+    length: int
+    answers: int
+    auroc: float
+    ece: float
 
 
-def add_tokens(report: dict[str, Any], data: LabelledStates, verifier: Verifier, contest: Contest, seed: int) -> None:
+@dataclass(frozen=True)
+class Pruned:
+    horizon: int
+    unpruned_accuracy: float
+    change: Figure
+    token_share: float
+
+
+@dataclass(frozen=True)
+class Tokens:
+    final: str
+    running: str
+    layers: list[int]
+    validation: dict[str, Any]
+    last_token: Rating
+    by_length: list[AtLength]
+    pruning: Pruned | None
+
+
+def tokens_of(
+    data: LabelledStates, verifier: Verifier, contest: Contest, rater: Rater, own: Rating, seed: int
+) -> Tokens:
     assert verifier.running and isinstance(verifier.head, Head)
-    tokens = TokenStates(data)
-    test, bootstrap = data.test, Bootstrap(data.test.groups, seed)
-    own, last = (
-        bootstrap.measure(auroc_of(scores, test.labels))
-        for scores in (scores_at(verifier, data, test.rows), verifier.head.logits(data.states(verifier.layer, test)))
+    tokens, test = TokenStates(data), data.test
+    return Tokens(
+        contest.final,
+        contest.running,
+        verifier.running.layers,
+        {"heads": contest.heads, "prefix_losses": contest.losses},
+        behind(own, rater.rate(verifier.head.logits(data.states(verifier.layer, test)))),
+        _by_length(tokens.traces(verifier, test.rows)),
+        _pruning(verifier, tokens.by_question(verifier, test, data.questions.test), seed),
     )
-    if verifier.running.decides:
-        report["verifier"]["head"] = contest.final
-        report["validation"]["auroc"] = contest.heads[contest.final]["auroc"]
-    report["training"] |= contest.runs
-    report["alerts"] += [f"{name}, {alert}" for name, run in contest.runs.items() for alert in run["alerts"]]
-    report["tokens"] = {
-        "final": contest.final,
-        "running": contest.running,
-        "layers": verifier.running.layers,
-        "validation": {"heads": contest.heads, "prefix_losses": contest.losses},
-        "last_token": with_interval("auroc", last) | with_interval("lead", own - last),
-        "by_length": _by_length(tokens.traces(verifier, test.rows)),
-        "pruning": _pruning(verifier, tokens.by_question(verifier, test, data.questions.test), seed),
-    }
 
 
-def _by_length(traces: Sequence[Trace]) -> list[dict[str, float]]:
-    """Among the answers that go on past each length."""
+def _by_length(traces: Sequence[Trace]) -> list[AtLength]:
     figures = []
     first = max(int(each.counts[0]) for each in traces)
     for length in (first * 2**power for power in range(max(each.length for each in traces).bit_length())):
         going = [each for each in traces if each.length > length]
-        scores, labels = np.array([each.score_at(length) for each in going]), np.array([each.right for each in going])
-        if len(going) >= _FEWEST_ANSWERS and np.ptp(labels := labels.astype(float)):
-            ece = calibration_error_of(scores, labels)(np.ones(len(going)))
-            figures.append({"length": length, "answers": len(going), "auroc": auroc(scores, labels), "ece": ece})
+        scores, labels = np.array([(each.score_at(length), each.right) for each in going], float).reshape(-1, 2).T
+        if len(going) >= FEW_ANSWERS and has_both(labels):
+            _, promised, delivered = tally(scores, labels)
+            error = float(np.abs(promised - delivered).sum() / len(going))
+            figures.append(AtLength(length, len(going), auroc(scores, labels), error))
     return figures
 
 
-def _pruning(verifier: Verifier, questions: list[list[Trace]], seed: int) -> dict[str, Any] | None:
+def _pruning(verifier: Verifier, questions: list[list[Trace]], seed: int) -> Pruned | None:
     assert verifier.pruning
     if max(map(len, questions)) == 1:
         return None
     (right, tokens), (pruned_right, pruned_tokens) = (best_of(rule, questions) for rule in (None, verifier.pruning))
-    change = Bootstrap(np.arange(len(questions)), seed).measure(lambda w: np.average(pruned_right - right, weights=w))
-    return {
-        "horizon": verifier.pruning.horizon,
-        "unpruned_accuracy": float(right.mean()),
-        **with_interval("change", change),
-        "token_share": float(pruned_tokens.sum() / tokens.sum()),
-    }
+    change = Figure.of(Bootstrap(np.arange(len(questions)), seed).measure(share_of(pruned_right - right)))
+    return Pruned(verifier.pruning.horizon, float(right.mean()), change, float(pruned_tokens.sum() / tokens.sum()))

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from ..core.errors import InvalidInput
 from ..core.files import read_manifest, write_manifest
 from ..verifier.verifier import Verifier
+from .traffic import level_of
 
 FILE, FORMAT, VERSION = "certificates.json", "lasttoken certificates", 1
 
@@ -39,6 +40,7 @@ class Promises(BaseModel):
 
     certified: list[Certificate] = []
     withdrawn: list[Withdrawal] = []
+    awaited: list[float] = Field([], description="In use when it went live without them. They abstain meanwhile.")
 
     def withdrawn_at(self, accuracy: float) -> float:
         return max((each.time for each in self.withdrawn if each.accuracy <= accuracy), default=0)
@@ -59,7 +61,8 @@ class Promises(BaseModel):
         if valid := list(filter(self.is_valid, enough)):
             nearest = min(valid, key=lambda each: each.accuracy)
             return nearest.threshold, nearest.time
-        return (None, max((each.time for each in enough), default=0)) if enough or calibrated else None
+        is_owed = enough or calibrated or level_of(accuracy) in self.awaited
+        return (None, max((each.time for each in enough), default=0)) if is_owed else None
 
 
 class _File(BaseModel):
@@ -89,7 +92,7 @@ class Certificates:
 
     def offers(self, name: str, verifier: Verifier) -> list[dict[str, Any]]:
         promises = self.promises(name, verifier)
-        calibrated = verifier.guarantee.offers() if verifier.guarantee else []
+        calibrated = verifier.describe()["accuracies"]
         offers: dict[float, dict[str, Any]] = {
             each.accuracy: each.model_dump(include={"accuracy", "coverage", "labelled", "judged_by"})
             for each in filter(promises.is_valid, promises.certified)
@@ -98,9 +101,9 @@ class Certificates:
         return [offers[accuracy] for accuracy in sorted(offers)]
 
     def missing(self, name: str, verifier: Verifier, levels: list[float]) -> list[float]:
-        """Those that it would refuse. A withdrawn level is not among them: it abstains, and can be certified again."""
+        """Those that it does not offer."""
         promises = self.promises(name, verifier)
-        return [level for level in levels if promises.source(verifier, level) is None]
+        return [level for level in levels if (promises.source(verifier, level) or [None])[0] is None]
 
     def promises(self, name: str, verifier: Verifier) -> Promises:
         return self._read(name).versions.get(verifier.digest) or Promises()

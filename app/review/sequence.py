@@ -167,7 +167,7 @@ def _best_plan(curves: Array, coverages: Array, available: int, level: float, bu
         # From each start, the first test that fails.
         failing = np.where(passes, len(counts), np.arange(len(counts)))
         ends = np.minimum.accumulate(failing[:, ::-1], axis=1)[:, ::-1]
-        worth = (passes * np.sqrt(coverages[usable][ends - 1])).mean(0)
+        worth = (passes * coverages[usable][ends - 1] ** 0.25).mean(0)
         if worth[at := int(worth.argmax())] > best.worth:
             labels = int(np.median(counts[ends[:, at].clip(max=len(counts) - 1)]))
             best = _Plan(float(worth[at]), int(size), int(usable[at]), float(passes[:, at].mean()), labels)

@@ -1,60 +1,98 @@
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from itertools import product
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import compress, product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ...answer.arrays import Array
 from ...core.errors import InvalidInput
-from ...core.files import atomic_path, locked_folder
-from ...evaluation.comparison import Comparison, column_values
-from ...evaluation.metrics import Array
-from ...evaluation.pages import render_page
+from ...core.files import atomic_write
+from ...evaluation.comparison import BASELINE, Comparison, column_values, pairs_of
+from ...evaluation.levels import Trial
+from ...evaluation.pages import report_files
+from ...evaluation.store_report import Fallback, StoreReport
+from ...evaluation.transfer import transfer, trial_questions, unseen_rows
+from ...evaluation.verdict import right_means
+from ...grading.grader import Grader
+from ...grading.labels import Attempt
+from ...model.reasoning import answer_of
+from ...review.certificates import Certificates
 from ...store.states import StateStore
-from ...verifier.recipe import Recipe
-from ...verifier.verifier import FOLDER, Verifier
-from ..context import Context, Result
-from .settings import PAGE, REPORT, SCORES, EvaluateVerifierSettings
+from ...upstream.client import upstream
+from ...verifier.fit.answered import AnsweredStates
+from ...verifier.fit.questions import Asked
+from ...verifier.verifier import Verifier
+from ...verifier.versions import FOLDER
+from ..context import Context, JobResult
+from .settings import RECEIPTS, SCORES, EvaluateVerifierSettings
 
-FORMAT, VERSION = "lasttoken verifier evaluation", 1
 _SHAPE_THE_PROMPT = ("prompt_template", "system_prompt", "chat", "stop")
 
 
-def run(settings: EvaluateVerifierSettings, context: Context) -> Result:
-    verifiers, steps = settings.load_verifiers(context.data_dir), len(settings.verifiers) + 1 + len(settings.by)
-    scores, unfamiliar = {}, {}
-    with locked_folder(settings.store, to_read=True):
-        store = StateStore(settings.store)
-        columns = {name: column_values(store.samples, name) for name in settings.by}
-        for done, (name, verifier) in enumerate(verifiers.items()):
-            context.progress(done, steps, "steps")
-            scores[name], unfamiliar[name] = _scores(verifier, store), verifier.unfamiliar(store)
-            context.warn(*_cautions(name, verifier, store, context.data_dir))
-
-    comparison = Comparison(store.samples, scores, settings.seed)
-    report: dict[str, Any] = {"format": FORMAT, "version": VERSION, "store": context.relative(settings.store)}
-    report |= comparison.overall(unfamiliar) | {"by": {}}
-    for done, (name, values) in enumerate(columns.items(), len(verifiers) + 1):
+def run(settings: EvaluateVerifierSettings, context: Context) -> JobResult:
+    verifiers, store = settings.load_verifiers(context.data_dir), StateStore(settings.store)
+    data, folder, steps = AnsweredStates([store]), settings.folder(context.data_dir), 2 * len(verifiers) + 1
+    columns = {name: column_values(data.samples, name) for name in settings.by}
+    scores = {}
+    for done, (name, verifier) in enumerate(verifiers.items()):
         context.progress(done, steps, "steps")
-        report["by"][name] = comparison.by(values)
-    report |= {"worst": comparison.worst(settings.worst), "warnings": context.warnings}
+        scores[name] = _scores(verifier, store)
+        context.warn(*_cautions(name, verifier, data))
 
-    folder = settings.folder(context.data_dir)
+    counted = unseen_rows(data, list(verifiers.values()))
+    comparison, questions = (
+        Comparison(data, scores, counted, settings.seed),
+        trial_questions(data, counted, settings.seed),
+    )
+    ratings, samples = comparison.ratings(), list(compress(data.samples, counted))
+    stronger = _ask_fallback(settings.fallback, data, questions, folder, context) if settings.fallback else None
+    trial = Trial(questions, settings.seed, stronger) if questions else None
+    finished, transfers = counted & np.array([not each.hit_cap for each in data.samples]), {}
+    for done, (name, verifier) in enumerate(verifiers.items(), len(verifiers)):
+        context.progress(done, steps, "steps")
+        if finished.any() and (flags := verifier.unfamiliar(store)) is not None:
+            ratings[name] = replace(ratings[name], unfamiliar=float(flags[finished].mean()))
+        thresholds = _thresholds(name, verifier, context.data_dir)
+        transfers[name] = transfer(verifier, ratings[name], thresholds, data, questions, trial)
+
+    standings = Counter(each.standing for each in samples)
+    report = StoreReport(
+        right_means=right_means(samples, [store]),
+        store=context.relative(settings.store),
+        samples=len(store),
+        seen=len(store) - len(samples),
+        right=standings["right"],
+        wrong=standings["wrong"],
+        unlabelled=standings["unlabelled"],
+        cut_off=standings["cut_off"],
+        verifiers={name: ratings[name] for name in verifiers},
+        baselines={name: each for name, each in ratings.items() if name == BASELINE},
+        pairs=pairs_of(ratings),
+        transfer=transfers,
+        fallback=Fallback(settings.fallback, trial.bootstrap.share(trial.fallback))
+        if settings.fallback and trial
+        else None,
+        by={name: comparison.by(values) for name, values in columns.items()},
+        worst=comparison.worst(settings.worst),
+        warnings=context.warnings,
+    ).concluded()
+
     with ExitStack() as renames:  # all are written before any is renamed
-        paths = {name: renames.enter_context(atomic_path(folder / name)) for name in (REPORT, PAGE, SCORES)}
-        paths[REPORT].write_text(json.dumps(report, indent=1, allow_nan=False))
-        paths[PAGE].write_text(render_page("evaluation", report), encoding="utf-8")
-        with paths[SCORES].open("w") as file:
-            file.writelines(f"{json.dumps(comparison.row(row))}\n" for row in range(len(store)))
+        for name, content in report_files("evaluation", report, {}).items():
+            renames.enter_context(atomic_write(folder / name)).write(content)
+        lines = (f"{json.dumps(comparison.row(row))}\n".encode() for row in range(len(store)))
+        renames.enter_context(atomic_write(folder / SCORES)).writelines(lines)
+    (folder / RECEIPTS).unlink(missing_ok=True)
     context.progress(steps, steps, "steps")
-    brief = {key: value for key, value in report.items() if key not in ("format", "version", "worst", "warnings")}
-    return Result(settings.output_paths(context.data_dir), brief)
+    return JobResult(settings.output_paths(context.data_dir), report.summary())
 
 
 def _scores(verifier: Verifier, store: StateStore) -> Array:
-    layers = {verifier.layer, *(verifier.running.layers if verifier.running else ())}.intersection(store.layers)
+    layers = {*verifier.layers, *(verifier.running.layers if verifier.running else ())}.intersection(store.layers)
     for layer, tokens in product(layers, {False, bool(verifier.running and store.manifest.every)}):
         store.verify(store.file(layer, tokens=tokens))
     scores = verifier.score(store)
@@ -63,13 +101,43 @@ def _scores(verifier: Verifier, store: StateStore) -> Array:
     return scores
 
 
-def _cautions(name: str, verifier: Verifier, store: StateStore, data_dir: Path) -> Iterator[str]:
-    if verifier.dtype != store.origin.dtype:
-        yield f"{name} was trained on {verifier.dtype} states, and these are {store.origin.dtype}"
-    ours, theirs = Recipe.among(store.manifest.settings), verifier.recipe
+def _thresholds(name: str, verifier: Verifier, data_dir: Path) -> dict[float, float]:
+    """Of the levels that a server offers now."""
+    certificates = Certificates(data_dir / FOLDER)
+    levels = (each["accuracy"] for each in certificates.offers(name, verifier))
+    return {level: cut for level in levels if (cut := certificates.threshold(name, verifier, level)) is not None}
+
+
+def _ask_fallback(name: str, data: AnsweredStates, questions: Sequence[Asked], folder: Path, context: Context) -> Array:
+    """Whether it is right on each, by the store's own grading."""
+    firsts, own = [each.answers[0] for each in questions], data.stores[0].manifest.settings
+    if not (data.recipe and data.mode == "answer" and firsts) or any(each.references is None for each in firsts):
+        raise InvalidInput("needs a store of generated answers to new questions, with their references", "fallback")
+    if own.get("grading_function"):
+        raise InvalidInput("the store was graded by a function, which this job cannot call", "fallback")
+    prompts = (data.recipe.render(each.asked) for each in firsts)
+    conversations = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    replies = upstream(name, context.settings, "fallback").ask_all(conversations, folder / RECEIPTS)
+    attempts = [
+        Attempt(answer_of(reply.text), each.references, each.asked) if reply and not reply.cut_off else None
+        for each, reply in zip(firsts, replies, strict=True)
+    ]
+    grader = Grader(
+        data.recipe.grading,
+        context.settings,
+        judge=own.get("judge"),
+        entailment_model=data.recipe.entailment_model,
+        receipts=folder / RECEIPTS,
+    )
+    return np.array([bool(label and label.value) for label in grader.label(attempts)], float)
+
+
+def _cautions(name: str, verifier: Verifier, data: AnsweredStates) -> Iterator[str]:
+    if verifier.dtype != data.origin.dtype:
+        yield f"{name} was trained on {verifier.dtype} states, and these are {data.origin.dtype}"
+    ours, theirs = data.recipe, verifier.recipe
     if other := [key for key in _SHAPE_THE_PROMPT if ours and theirs and getattr(ours, key) != getattr(theirs, key)]:
         yield f"{name} was trained with another {', '.join(other)} than this store's"
-    with suppress(OSError, ValueError, KeyError, TypeError):  # a verifier need not have its report
-        data = json.loads((data_dir / FOLDER / name / "report.json").read_bytes())["data"]
-        if store.path.name in [each["name"] for each in data["stores"]]:
-            yield f"{name} was trained on a store of this name. If it is this one, the figures flatter it"
+    if verifier.quality and not verifier.seen:
+        yield f"{name} does not know its training questions, which flatter it if they are here. Training it again helps"

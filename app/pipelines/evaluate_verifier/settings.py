@@ -1,17 +1,22 @@
+import hashlib
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from ...api.schemas import FilledText, Integer, Seed
 from ...core.errors import Conflict, InvalidInput
+from ...core.strict import FilledText, Integer, Seed
 from ...store.states import StateStore, common_layers, is_store
+from ...upstream.client import upstream
 from ...verifier.probes import Readout
-from ...verifier.verifier import FOLDER, WEIGHTS, Verifier, Verifiers, check_name
+from ...verifier.verifier import WEIGHTS, Verifier
+from ...verifier.versions import FOLDER, Verifiers, check_name
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath
 
-FILES = SCORES, PAGE, REPORT = "scores.jsonl", "report.html", "report.json"
+SCORES, RECEIPTS = "scores.jsonl", ".receipts.sqlite"
+FILES = SCORES, "report.html", "report.json"
+_LONGEST_NAME = 200
 
 
 class EvaluateVerifierSettings(JobSettings):
@@ -22,6 +27,7 @@ class EvaluateVerifierSettings(JobSettings):
         min_length=1, max_length=16, description="Their names."
     )
     by: list[FilledText] = Field([], max_length=16, description="Columns to break the figures down by.")
+    fallback: FilledText | None = Field(None, description="An upstream to ask too, for the whole system's accuracy.")
     worst: Integer = Field(10, ge=0, le=1000, description="Mistakes of each kind to list.")
     seed: Seed = Field(0, description="Of the resampling behind the intervals.")
     output: OutputPath | None = Field(None, description="Default: evaluations/STORE/VERIFIERS, replaced by each run.")
@@ -42,7 +48,11 @@ class EvaluateVerifierSettings(JobSettings):
         return self
 
     def folder(self, data_dir: Path) -> Path:
-        return self.output or data_dir.absolute() / "evaluations" / self.store.name / "+".join(self.verifiers)[:200]
+        """By default, no two stores or lists of verifiers share one."""
+        root, store, names = data_dir.resolve(), self.store.resolve(), "+".join(self.verifiers)
+        own = store.relative_to(root) if store.is_relative_to(root) else _marked(store.name, store)
+        names = names if len(names) <= _LONGEST_NAME else _marked(names, names)
+        return self.output or data_dir.absolute() / "evaluations" / own / names
 
     def output_paths(self, data_dir: Path) -> list[Path]:
         return [self.folder(data_dir) / name for name in FILES]
@@ -57,6 +67,8 @@ class EvaluateVerifierSettings(JobSettings):
     def check(self, context: Context) -> None:
         store, folder = StateStore(self.store), self.folder(context.data_dir)
         common_layers([store])
+        if self.fallback:
+            upstream(self.fallback, context.settings, "fallback")
         if is_store(folder) or (folder / WEIGHTS).exists():
             raise Conflict(f"{folder} is a store or a verifier, whose own report this would replace", "output")
         for name, verifier in self.load_verifiers(context.data_dir).items():
@@ -67,3 +79,8 @@ class EvaluateVerifierSettings(JobSettings):
                 verifier.check_fits(store)
             except InvalidInput as error:
                 raise InvalidInput(f"{name}: {error}", "verifiers") from None
+
+
+def _marked(name: str, whole: object) -> str:
+    digest = hashlib.sha256(str(whole).encode(errors="replace")).hexdigest()[:8]
+    return f"{name.encode(errors='replace')[:_LONGEST_NAME].decode(errors='ignore')}-{digest}"

@@ -1,11 +1,8 @@
-import json
 from dataclasses import replace
-from typing import Any
 
-from ...evaluation.page import render
-from ...evaluation.pages import render_page
-from ...evaluation.report import evaluate, quality, summary
-from ...evaluation.token_report import add_tokens
+from ...evaluation.probe import ProbeReport, evaluate_probe
+from ...evaluation.report import VerifierReport
+from ...evaluation.training import evaluate
 from ...store.states import StateStore
 from ...training.trainer import Trainer
 from ...verifier.fit.dataset import LabelledStates
@@ -15,7 +12,6 @@ from ...verifier.verifier import Verifier
 from ...verifier.versions import LIVE_FILES, Versions
 from ..context import Context, JobResult, process_rank
 from ..training_status import status_callback
-from .probe_report import probe_report
 from .settings import TrainVerifierSettings
 
 
@@ -35,13 +31,8 @@ def run(settings: TrainVerifierSettings, context: Context) -> JobResult:
     )
     if process_rank():
         return JobResult([])
-    assert trained.selection
-    verifier = trained.verifier
-    report = evaluate(data, replace(trained.selection, verifier=verifier), settings.seed)
-    if trained.contest:
-        add_tokens(report, data, verifier, trained.contest, settings.seed)
-    report |= _about(settings)
-    return _save(settings, context, replace(verifier, quality=quality(report)), report, render(report), summary(report))
+    report = evaluate(settings.name, data, trained.selection, trained.verifier, trained.contest, settings.seed)
+    return _save(settings, context, trained.verifier, report)
 
 
 def _probe(settings: TrainVerifierSettings, stores: list[StateStore], context: Context) -> JobResult:
@@ -49,26 +40,13 @@ def _probe(settings: TrainVerifierSettings, stores: list[StateStore], context: C
         return JobResult([])
     data = Targets(stores, settings.val_split, settings.test_split, settings.seed)
     verifier, losses = train_probe(data, lambda done: context.progress(done, len(data.layers), "layers"))
-    report = probe_report(data, verifier, data.states(verifier.layer)[data.test], settings.seed) | _about(settings)
-    report["validation"] = {"layers": [{"layer": layer, "loss": loss} for layer, loss in losses.items()]}
-    verifier = replace(verifier, quality={"verdict": report["verdict"], **report["test"]})
-    short = {name: report[name] for name in ("verdict", "verifier", "test", "baselines")}
-    return _save(settings, context, verifier, report, render_page("probe", report), short)
-
-
-def _about(settings: TrainVerifierSettings) -> dict[str, Any]:
-    return {"name": settings.name, "settings": settings.model_dump(mode="json", exclude={"store", "name", "overwrite"})}
+    return _save(settings, context, verifier, evaluate_probe(settings.name, data, verifier, losses, settings.seed))
 
 
 def _save(
-    settings: TrainVerifierSettings,
-    context: Context,
-    verifier: Verifier,
-    report: dict[str, Any],
-    page: str,
-    short: dict[str, Any],
+    settings: TrainVerifierSettings, context: Context, verifier: Verifier, report: VerifierReport | ProbeReport
 ) -> JobResult:
     versions = Versions(settings.folder(context.data_dir))
-    files = {"report.json": json.dumps(report, indent=1, allow_nan=False).encode(), "report.html": page.encode()}
-    versions.promote(versions.add(verifier, files))
-    return JobResult([versions.folder / name for name in LIVE_FILES], short)
+    files = report.files(settings.model_dump(mode="json", exclude={"store", "name", "overwrite"}))
+    versions.promote(versions.add(replace(verifier, quality=report.quality()), files))
+    return JobResult([versions.folder / name for name in LIVE_FILES], report.summary())

@@ -1,0 +1,84 @@
+"""The answers that a review may ask about: to held-out questions and to recorded ones, none of which trained it."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from ..answer.replay import NEVER
+from ..data.question import Question
+from ..evaluation.held_out import HeldOut, read_held_out
+from ..verifier.verifier import Verifier
+from .sequence import PILOT_SHARE, Entry
+
+MAX_RECORDS, MAX_POOL = 20_000, 10_000  # the newest records that are read, and the questions that are kept of them
+
+
+class Item(BaseModel):
+    """With no confidence, which would sway the judgement."""
+
+    answer_id: str
+    question: str
+    answer: str
+    fields: dict[str, str] = Field(description="What the prompt had beside the question, such as a passage.")
+    history: list[dict[str, Any]] = Field(description="The turns before the question.")
+
+    @classmethod
+    def of(cls, answer_id: str, question: Question, answer: str | None) -> "Item":
+        rest: dict[str, Any] = {"fields": question.fields, "history": question.history}
+        return cls(answer_id=answer_id, question=question.shown, answer=answer or "", **rest)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Of one version, within one transaction."""
+
+    database: sqlite3.Connection
+    verifier: Verifier
+    folder: Path  # of that version
+
+    def entries(self, since: float) -> list[Entry]:
+        """One of each question, in an order that only its content decides. After a withdrawal, only newer traffic."""
+        found: dict[str, tuple[str, float]] = {}
+        for id, each in () if since else self._held_out.items():
+            found[each.question.likeness] = id, each.confidence
+        rows = self.database.execute(
+            "SELECT id, input, confidence, unfamiliar, reason FROM answers WHERE number IN (SELECT number FROM answers "
+            "WHERE digest = ? AND time >= ? AND as_calibrated ORDER BY number DESC LIMIT ?) ORDER BY number",
+            (self.verifier.digest, since, MAX_RECORDS),
+        )
+        recorded: dict[str, tuple[str, float]] = {}
+        for id, given, confidence, unfamiliar, reason in rows:
+            is_barred = confidence is None or unfamiliar or reason in ("declined", "cut_off")
+            recorded.setdefault(self._question(given).likeness, (id, NEVER if is_barred else confidence))
+        seen = self.verifier.seen.has(list(recorded)) if self.verifier.seen else [False] * len(recorded)
+        found = {key: each for (key, each), is_seen in zip(recorded.items(), seen, strict=True) if not is_seen} | found
+        hashed = sorted((self._hash(key), each) for key, each in found.items())[:MAX_POOL]
+        return [Entry(id, float(confidence), key[-1] < 256 * PILOT_SHARE) for key, (id, confidence) in hashed]
+
+    def items(self, ids: Sequence[str]) -> list[Item]:
+        """Without those whose records are gone."""
+        items = []
+        for id in ids:
+            if row := self.database.execute("SELECT input, answer FROM answers WHERE id = ?", (id,)).fetchone():
+                items.append(Item.of(id, self._question(row["input"]), row["answer"]))
+            elif held := self._held_out.get(id):
+                items.append(Item.of(id, held.question, held.answer))
+        return items
+
+    @cached_property
+    def _held_out(self) -> dict[str, HeldOut]:
+        return {f"held_{self._hash(str(at)).hex()[:24]}": each for at, each in enumerate(read_held_out(self.folder))}
+
+    def _question(self, given: str) -> Question:
+        recipe = self.verifier.recipe
+        return recipe.question(json.loads(given)) if recipe else Question.of(json.loads(given))
+
+    def _hash(self, key: str) -> bytes:
+        return hashlib.sha256(f"{self.verifier.digest} {key}".encode()).digest()
