@@ -194,7 +194,7 @@ def _spellings(reference: str, said: Said) -> list[Words]:
     joined = "".join(main)
     initials = "".join(word[0] for word in content(main)) if len(content(main)) > 1 and _is_name(reference) else ""
     if (
-        initials
+        initials.isalpha()
         and regex.search(rf"\b{regex.escape(initials.upper())}\b", said.text.replace(".", ""))
         and initials not in said.asked
     ):

@@ -27,7 +27,8 @@ _TIDYING = [
     ]
 ]
 _NUMBER = regex.compile(
-    rf"(?<![\p{{Latin}}\d:]|\d\.)(?P<number>{QUANTITY}|\b(?:once|twice)\b)(?![:.]?\d)(?P<share> ?(?:%|percent))?"
+    rf"(?<![\p{{Latin}}\d:]|\d\.)(?P<number>{QUANTITY}|\b(?:once|twice)\b)"
+    r"(?![:.]?\d|(?<=\d0)'?s\b)(?P<share> ?(?:%|percent))?"
 )
 _ALONE = regex.compile(rf"(?P<number>{QUANTITY})(?P<share> ?%)?(?: degrees)?\.?")
 _IN_BRACKETS = regex.compile(r"\(\p{Sc}?([\d,.]+)\)")  # as accountants write a negative number
