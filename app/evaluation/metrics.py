@@ -36,7 +36,7 @@ class Figure:
     def from_few(self, groups: int) -> Self:
         """Of a share. Resampling cannot show what so few groups may have missed altogether: 8 of 8 is no certainty."""
         seen = _TAIL ** (1 / groups)
-        return replace(self, low=min(self.low, self.value * seen), high=max(self.high, 1 - (1 - self.value) * seen))
+        return replace(self, low=min(self.low, seen), high=max(self.high, 1 - seen))
 
     def named(self, name: str) -> dict[str, Any]:
         return {name: self.value, f"{name}_interval": [self.low, self.high]}

@@ -69,7 +69,7 @@ def test_a_store_with_no_labels_is_scored_and_the_default_output_is_replaced(wor
     )
     for _ in range(2):
         report, files = evaluate(store, verifiers="good", by="question")
-    assert "relabel adds labels" in report["verdict"] and "these are float16" in report["warnings"][0]
+    assert "relabel adds labels" in report["next_step"] and "these are float16" in report["warnings"][0]
     assert json.loads(files["scores.jsonl"].splitlines()[0])["scores"] == {"good": pytest.approx(world[1]["good"][0])}
 
 
@@ -99,7 +99,7 @@ def test_what_cannot_be_compared_is_refused_by_name(world, tmp_path):
         (store.path, {"verifiers": "absent"}, "there are: blind, good, size, twin"),
         (store.path, {"verifiers": "../good"}, "no verifier name"),
         (store.path, {"by": "topic"}, "no column 'topic', but Meta"),
-        (store.path, {"output": tmp_path / "verifiers/good", "overwrite": True}, "whose own report"),
+        (store.path, {"output": tmp_path / "verifiers/good", "overwrite": True}, "is part of the verifier"),
     ]:
         with pytest.raises(InvalidInput, match=message):
             evaluate(StateStore(path), **{"verifiers": "good"} | settings)

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from ...core.errors import Conflict, InvalidInput
+from ...core.errors import InvalidInput
 from ...core.strict import FilledText, Integer, Seed
-from ...store.states import StateStore, common_layers, is_store
+from ...store.states import StateStore, common_layers
 from ...upstream.client import upstream
 from ...verifier.probes import Readout
-from ...verifier.verifier import WEIGHTS, Verifier
+from ...verifier.verifier import Verifier
 from ...verifier.versions import FOLDER, Verifiers, check_name
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath
@@ -65,12 +65,10 @@ class EvaluateVerifierSettings(JobSettings):
         return {name: shelf.get(name) for name in self.verifiers}
 
     def check(self, context: Context) -> None:
-        store, folder = StateStore(self.store), self.folder(context.data_dir)
+        store = StateStore(self.store)
         common_layers([store])
         if self.fallback:
             upstream(self.fallback, context.settings, "fallback")
-        if is_store(folder) or (folder / WEIGHTS).exists():
-            raise Conflict(f"{folder} is a store or a verifier, whose own report this would replace", "output")
         for name, verifier in self.load_verifiers(context.data_dir).items():
             if isinstance(verifier.head, Readout):
                 cause = "is a probe for classes or numbers, and this job compares scores for right and wrong"
