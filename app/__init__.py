@@ -24,6 +24,7 @@ _HOMES = {
     "create_dataloaders": ".inverter.dataset",
     "embed_books": ".pipelines.kinds",
     "evaluate_verifier": ".pipelines.kinds",
+    "grade": ".grading.rows",
     "relabel": ".pipelines.kinds",
     "run_eval": ".pipelines.kinds",
     "stream_docs": ".corpus.documents",

@@ -1,7 +1,6 @@
 """The commands. Each one's module is imported only when it is called, or when all are listed."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import typer
@@ -18,6 +17,7 @@ _MODULES = {
     "train-verifier": "kinds",
     "evaluate-verifier": "kinds",
     "review": "review",
+    "promote": "promote",
     "feedback": "feedback",
     "answer": "answer",
     "eval": "evaluate",
@@ -36,7 +36,7 @@ class _Commands(TyperGroup):
         return list(_MODULES)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        if cmd_name not in _MODULES or not find_spec(f".{_MODULES[cmd_name]}", __name__):
+        if cmd_name not in _MODULES:
             return None
         module, own = import_module(f".{_MODULES[cmd_name]}", __name__), typer.Typer(**_PLAIN)
         module.register(own, *([cmd_name] if _MODULES[cmd_name] == "kinds" else []))

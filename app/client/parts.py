@@ -50,6 +50,3 @@ class Parts:
                 cause = f"{error.args[0]} (in the part that starts at input {span.start})"
                 raise type(error)(cause, error.field) from None
             raise
-
-
-join = join_replies

@@ -88,9 +88,6 @@ def locked(path: Path, *, to_read: bool = False) -> Iterator[None]:
         os.close(descriptor)
 
 
-locked_folder = locked
-
-
 def overlap(first: Path, second: Path) -> bool:
     return first.is_relative_to(second) or second.is_relative_to(first)
 

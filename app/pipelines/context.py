@@ -29,9 +29,6 @@ class JobResult:
     """Plain JSON values."""
 
 
-Result = JobResult
-
-
 class Watcher:
     """Hears how a run is going. This one ignores it; a progress bar and the job table override it."""
 
@@ -75,11 +72,6 @@ class Context:
 
     def predict(self, body: dict[str, Any]) -> dict[str, Any]:
         return self.predictor.predict(body)
-
-    def client(self) -> Any:
-        from ..client import Client
-
-        return Client(str(self.url), self.settings.api_key and self.settings.api_key.get_secret_value())
 
     def progress(self, done: float, total: float | None = None, unit: str = "rows") -> None:
         """`done` counts from the job's start, across resumes. Call it once before the work, then freely."""

@@ -13,6 +13,7 @@ from ..jobs.library.entries import (
     FileDetails,
     Listing,
     Names,
+    Promotion,
     Shelf,
     StoreDetails,
     StoredRow,
@@ -38,6 +39,12 @@ class Correction(BaseModel):
     row: Integer = Field(ge=0)
     id: Text | None = Field(None, description="If given, the row must have it.")
     label: Literal[0, 1] | None
+
+
+class ChosenVersion(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    version: Integer = Field(ge=1)
 
 
 def create_router(library: Library) -> APIRouter:
@@ -66,6 +73,12 @@ def create_router(library: Library) -> APIRouter:
     @router.get("/verifiers/{name}")
     def inspect_verifier(name: str) -> VerifierDetails:
         return library.verifier(name)
+
+    @router.post("/verifiers/{name}/promote", openapi_extra=request_body(ChosenVersion))
+    async def promote_version(name: str, request: Request) -> Promotion:
+        """Serves this version from the next request on, whether it is newer or older."""
+        chosen = parse(ChosenVersion, await read_json(request, gateway_of(request).settings))
+        return await run_in_threadpool(library.promote, name, chosen.version)
 
     @router.get("/stores/{name:path}")
     def inspect_store(

@@ -6,17 +6,22 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from lasttoken import StateStore, relabel
+from lasttoken.cli import app
 from lasttoken.core.errors import Conflict
 from lasttoken.jobs.data_dir import holding
 from lasttoken.jobs.time_left import Pace
+from lasttoken.review.traffic import Record, Traffic, new_answer_id
 from lasttoken.store import pages as state_pages
 from lasttoken.store import states
 from lasttoken.store.writer import StoreWriter
+from lasttoken.verifier.versions import Verifiers
 from tests.jobs.library import ODD, ROWS, as_admin, correct, finish, names, quoted, refusal, serving, submit
 from tests.support.stores import as_version_1, sample, write_store
 
@@ -87,6 +92,37 @@ def test_a_search_counts_all_its_matches_and_can_keep_to_answers(http):
         (11, None),
         (0, None),
     ]
+
+
+def test_a_verifiers_versions_are_listed_promoted_and_deleted_with_it(http, data):
+    shelf = Verifiers(data / "verifiers")
+    shelf.versions("judge").add(replace(shelf.get("judge"), layer=2), {"report.html": b"second"})
+
+    def live():
+        details = http.get("/library/verifiers/judge").json()
+        return details["version"], details["layer"], [each["live"] for each in details["versions"]]
+
+    def promote(version):
+        return http.post("/library/verifiers/judge/promote", json={"version": version})
+
+    assert (live(), http.get("/library").json()["verifiers"][0]["newest_version"]) == ((1, 4, [True, False]), 2)
+    assert (promote(2).json(), live()) == ({"version": 2, "withdrawn": []}, (2, 2, [False, True]))
+    assert http.get("/reports/verifiers/judge/report.html").text == "second"
+    assert refusal(promote(3)) == "404 The verifier judge has no version 3; there are: 1, 2"
+    CliRunner().invoke(app, ["promote", "judge", "1", "--data-dir", str(data)], catch_exceptions=False)
+    assert (live(), names(http)[0]) == ((1, 4, [True, False]), [ODD])
+    assert "All its 2 versions go with it." in http.get("/library/deletion/verifiers/judge").json()["dependents"]
+    http.delete("/library/verifiers/judge")
+    assert list((data / "verifiers").iterdir()) == []
+
+
+def test_recorded_traffic_is_listed_and_no_file_route_reaches_it(http, data):
+    assert http.get("/library").json()["traffic"] is None
+    record = Record(new_answer_id(), "generate", "A private prompt", "An answer")
+    Traffic(data).write([], [record.row()], None)
+    assert (http.get("/library").json()["traffic"]["answers"], names(http)[0]) == (1, [ODD])
+    assert http.get("/files/traffic/traffic.sqlite").status_code == 422
+    assert "holds the recorded traffic" in refusal(http.delete("/library/files/traffic"))
 
 
 def test_damaged_things_are_listed_with_the_cause_and_can_go(http, data):

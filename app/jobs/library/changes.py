@@ -11,11 +11,13 @@ from ...core.errors import Conflict, TooLarge
 from ...core.files import atomic_write, free_bytes, nearest_existing
 from ...pipelines.ownership.claims import claimed, clear_remains
 from ...pipelines.ownership.owners import Owner, check_owner, delete_whole, owner_of
+from ...review.desk import Desk
 from ...store.edits import correct_label
+from ...verifier.versions import FOLDER, check_name
 from ..confinement import ConfinedPaths
 from ..table import JobTable
 from .dependents import dependents_of
-from .entries import Deletion, Shelf, StoredRow, Upload
+from .entries import Deletion, Promotion, Shelf, StoredRow, Upload
 from .listing import Shelves
 
 _OWNERS: dict[Shelf, Owner] = {"stores": "store", "verifiers": "verifier"}
@@ -82,6 +84,9 @@ class Library(Shelves):
         with claimed(writes=[path]):
             return StoredRow(row=row, **dict(correct_label(path, row, sample_id, label, identity)))
 
+    def promote(self, name: str, version: int) -> Promotion:
+        return promote_version(self._root, self.locate("verifiers", name).name, version)
+
     def _check_it_stands_alone(self, shelf: Shelf, path: Path) -> None:
         if path.is_symlink() and not owner_of(path):
             return
@@ -94,6 +99,12 @@ class Library(Shelves):
         for folder, _, files in os.walk(path):
             if any(self._paths.is_private(Path(folder, name)) for name in files):
                 raise Conflict(f"{path} holds the recorded traffic, which is deleted by itself")
+
+
+def promote_version(data_dir: Path, name: str, version: int) -> Promotion:
+    """It claims the verifier only against deletion, since going back must not wait for a job."""
+    with claimed(reads=[data_dir / FOLDER / check_name(name)]):
+        return Promotion(version=version, withdrawn=Desk(data_dir).promote(name, version))
 
 
 def _check_upload(path: Path, overwrite: bool) -> None:

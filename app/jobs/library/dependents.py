@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ...core.errors import LasttokenError
 from ...core.files import overlap
+from ...review import certificates
+from ...review.desk import Desk
 from ...verifier.versions import FOLDER, Verifiers
 from ..confinement import ConfinedPaths
 from ..job import ACTIVE
@@ -15,7 +18,11 @@ from .entries import Shelf
 
 def dependents_of(shelf: Shelf, path: Path, paths: ConfinedPaths, table: JobTable) -> list[str]:
     name = Path(paths.show(path))
-    own = {"files": [], "stores": _trained_on(path, paths.data_dir), "verifiers": _served_by(path)}[shelf]
+    own = {
+        "files": [],
+        "stores": _trained_on(path, paths.data_dir),
+        "verifiers": _served_by(path.name, paths.data_dir),
+    }[shelf]
     return [*own, *_jobs(name, table)]
 
 
@@ -48,5 +55,12 @@ def _trained_on(store: Path, data_dir: Path) -> Iterator[str]:
                 )
 
 
-def _served_by(folder: Path) -> Iterator[str]:
-    yield f"Every request that names the verifier {folder.name} will fail."
+def _served_by(name: str, data_dir: Path) -> Iterator[str]:
+    yield f"Every request that names the verifier {name} will fail."
+    with suppress(LasttokenError):  # a damaged one can be deleted too
+        if levels := ", ".join(f"{level:g}" for level in Desk(data_dir).levels_in_use(name)):
+            yield f"Requests have lately asked it for the accuracy {levels}."
+    if (count := len(Verifiers(data_dir / FOLDER).versions(name).numbers())) > 1:
+        yield f"All its {count} versions go with it."
+    if (data_dir / FOLDER / name / certificates.FILE).exists():
+        yield "What its reviews certified goes with it, and has to be labelled again for another verifier."
