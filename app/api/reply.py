@@ -37,6 +37,12 @@ class DecisionColumns(BaseModel):
     answer_id: list[str] | None = Field(None, description="Names the row in feedback and review.")
 
 
+DECISION_COLUMNS = {
+    "answer": ("answer", "confidence", "reason", "samples", "tokens_spent", "answered_by"),
+    "check": ("accepted", "confidence", "reason", "spans"),
+}
+
+
 class PredictReply(DecisionColumns):
     """Lists are flat, with `n` rows per input, grouped by input."""
 
@@ -55,6 +61,9 @@ class PredictReply(DecisionColumns):
     fingerprint: str = Field(description="Identifies the config, tokenizer and weights, whatever their name.")
     hidden_by_layer: dict[str, list[Vector | list[Vector]]] | None = Field(None, description="Keyed as asked.")
     positions: list[list[int]] | None = Field(None, description="With position all: each vector's token, from 0.")
+    token_ends: list[list[int]] | None = Field(
+        None, description="With position all and answers as text: the character at which each of their tokens ends."
+    )
     prompt_hidden: list[Vector] | None = Field(None, description="One per input.")
     prompt_token_ids: list[list[int]] | None = None
     token_ids: list[list[int]] | None = None
@@ -64,7 +73,7 @@ class PredictReply(DecisionColumns):
     scores_by_verifier: dict[str, list[Score]] | None = None
     token_scores: list[list[float]] | None = Field(None, description="After each token. The last is the row's score.")
     unfamiliar: list[Literal[0, 1]] | None = Field(None, description="1 for a state unlike the verifier's training.")
-    best: list[int] | None = Field(None, description="For each input, its best row, counted from 0 to n - 1.")
+    best: list[int | None] | None = Field(None, description="For each input, its best row, counted from 0 to n - 1.")
     warning: str | None = None
     generated_text: str | None = Field(None, description="For a single string, as InferenceClient expects.")
     details: dict[str, Any] | None = None

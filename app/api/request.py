@@ -138,6 +138,14 @@ class PredictRequest(Strict):
     stream: bool = Field(False, description="Send the answer as server-sent events.")
     priority: Literal["live", "bulk"] = Field("live", description="bulk work gives way to live requests.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_model_names_no_mode(cls, data: Any) -> Any:
+        model = data.get("model") if isinstance(data, dict) else None
+        if isinstance(model, str) and model.strip().casefold().startswith(("answer:", "check:")):
+            raise ValueError("model works so only under /v1: here, set mode, verifier and accuracy in parameters")
+        return data
+
     @property
     def items(self) -> Sequence[Any]:
         """The inputs, one per group of `n` rows."""

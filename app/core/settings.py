@@ -41,7 +41,6 @@ class Settings(BaseSettings):
     kernels: Literal["auto", "cpu", "triton", "torch"] = Field("auto", description="Override the choice of kernels.")
     cuda_graphs: bool = Field(True, description="On one GPU, replay decoding steps as CUDA graphs.")
     speculate: bool = Field(True, description="On a CPU, check guesses from a row's earlier text in the same step.")
-    compiled: bool = Field(True, description="Off, auto kernels are torch's, so that the first start builds nothing.")
     threads: int | None = Field(
         None,
         ge=1,
@@ -112,7 +111,7 @@ class Settings(BaseSettings):
     max_stop_length: int = Field(1024, ge=1, description="Characters per stop string.")
     max_reply_values: int = Field(2**25, ge=1, description="Rows times layers times width, per reply.")
     max_open_reply_bytes: int = Field(
-        2**28, ge=1, description="What all requests hold together, from their start until their reply has been read."
+        320 * 2**20, ge=1, description="What all requests hold together, until their replies have been read."
     )
     max_queue: int = Field(1024, ge=1, description="Requests accepted and not yet finished.")
 

@@ -4,10 +4,11 @@ import inspect
 import re
 from collections.abc import Collection
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ..core.errors import ContextExceeded, InvalidInput, LoadFailed, one_line
+from .detokenizer import Detokenizer
 from .grammar import read_vocabulary
 from .responses import ResponseLayout
 
@@ -34,7 +35,7 @@ def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bo
 
 
 class TextCodec:
-    def __init__(self, tokenizer: Any, end_tokens: list[int], vocabulary: int) -> None:
+    def __init__(self, tokenizer: Any, end_tokens: list[int], vocabulary: int, model_type: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.has_template = tokenizer.chat_template is not None
@@ -55,7 +56,7 @@ class TextCodec:
         self._opening, self.closing = whole[:start], whole[start + len(bare) :]  # what it puts around a raw text
         self._anchor = bare[-1:]
         self.needs_begin_token = tokenizer.bos_token_id in self._opening
-        self.responses = ResponseLayout(tokenizer)
+        self.responses = ResponseLayout(tokenizer, model_type)
         # These would steer transformers, not the template. One of them replaces the template with the caller's.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self.reserved_names = {*arguments, "self", "messages", "conversations"} - {"documents"}
@@ -97,6 +98,14 @@ class TextCodec:
         for (_, end), (start, following) in pairwise(encoded["offset_mapping"][-len(ids) :]):
             cuts.append(max(cuts[-1], min(end, start) if following else end))  # an added token's offsets are 0, 0
         return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
+
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """With no special token added, and the character at which each token ends."""
+        if not self.tokenizer.is_fast:
+            ids, spelt = self._ids(text, False), Detokenizer(self.decode_known, ())
+            return ids, [*accumulate(len(spelt.spell(token, at == len(ids))) for at, token in enumerate(ids, 1))]
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
 
     def decode(self, ids: list[int]) -> str:
         self.check(ids, "tokens")

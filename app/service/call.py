@@ -1,51 +1,76 @@
 """A request in flight."""
 
+import threading
 import time
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import groupby, repeat
+from dataclasses import dataclass
+from itertools import repeat
 from statistics import fmean
 from typing import Any
 
-from ..engine.protocol import Engine, Event, Failure, NewToken, Readings, RowEnd
-from ..verifier.pruning import NONE_FINISHED
+from ..core.errors import Cancelled
+from ..engine.protocol import Engine
+from ..model.reasoning import answer_of
+from ..review.traffic import Record, new_answer_id
 from .planning import Plan
-from .pruning import Referee
 from .reply import build_reply
 from .results import Delta, Row
-from .rows import TokenDescriber, read_row
-from .scoring import RowScores
+from .rows import TokenDescriber
+from .run import Run
 
 
-class Call:
-    """Gathers the engine's events. All decoding and copying happens on the reader's thread."""
+@dataclass(frozen=True)
+class Outlets:
+    """What a call works with."""
 
-    def __init__(
-        self, plan: Plan, engine: Engine, identity: dict[str, str], on_progress: Callable[[], None] | None
-    ) -> None:
+    engine: Engine
+    identity: dict[str, str]  # the model's, for the reply
+    record: Callable[[Record], None] | None  # the sink, which never blocks
+    on_progress: Callable[[], None] | None
+
+
+class Call(ABC):
+    """It holds its share of the budget until `release`."""
+
+    def __init__(self, plan: Plan, outlets: Outlets) -> None:
         self.done: Future[None] = Future()
         """Set when the request ends, fails or is cancelled."""
         self.done.set_running_or_notify_cancel()  # a running future cannot be cancelled behind the engine's back
-        self.first_token_seconds: float | None = None
-        self._plan = plan
-        self._engine = engine
-        self._identity = identity
-        self._on_progress = on_progress
+        self._plan, self._outlets = plan, outlets
         self._submitted_at = time.monotonic()
-        self._tokens: list[list[NewToken]] = [[] for _ in range(len(plan.inputs) * plan.parameters.drawn)]
-        self._ends: dict[int, RowEnd] = {}
+        self._lock = threading.Lock()
+        self._runs: set[Run] = set()
+        self._first_token_at: float | None = None
+        self._is_over = False
         self._error: Exception | None = None
-        self._rows: dict[int, Row] = {}
-        self._streamed = dict.fromkeys(range(len(self._tokens)), 0)  # tokens handed out, for each unfinished row
-        self._describers: dict[int, TokenDescriber] = {}
-        self._scores = [{name: RowScores(judge) for name, judge in plan.judges.items()} for _ in self._tokens]
-        self._referees = list(map(self._referee, range(len(plan.inputs)))) if plan.pruning else []
-        engine.submit(plan.engine_request, self._hear)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Called once the budget has room. It does not block, and a failure becomes the call's."""
+
+    @abstractmethod
+    def rows(self) -> list[Row]:
+        """Waits for the end, and raises what went wrong."""
+
+    @abstractmethod
+    def deltas(self) -> list[Delta]:
+        """What is new since the last time."""
+
+    @property
+    @abstractmethod
+    def generated_tokens(self) -> int:
+        """In all rows, those that were not picked too."""
+
+    @property
+    def first_token_seconds(self) -> float | None:
+        return self._first_token_at and self._first_token_at - self._submitted_at
 
     @property
     def prompts(self) -> list[list[int]]:
         """The token ids of each input."""
-        return [planned.prompt_ids for planned in self._plan.inputs]
+        return list({planned.item: planned.prompt_ids for planned in self._plan.inputs}.values())
 
     @property
     def warning(self) -> str | None:
@@ -56,123 +81,130 @@ class Call:
         """Whether a verifier's scores say which row is best."""
         return self._plan.ranks
 
-    @property
-    def generated_tokens(self) -> int:
-        """In all rows, those that `best_of` left out too."""
-        return sum(map(len, self._tokens))
-
-    def cancel(self) -> None:
-        self._engine.cancel(self._plan.engine_request)
-
-    def rows(self) -> list[Row]:
-        self.done.result()
-        self._raise_failure()
-        n, drawn, indices = self._plan.parameters.n, self._plan.parameters.drawn, range(len(self._tokens))
-        if len(self._plan.inputs) > len(self._plan.request.items):
-            spellings = groupby(indices, lambda index: self._plan.inputs[index].item)
-            return [self._row(max(group, key=self._likelihood)) for _, group in spellings]
-        if drawn == n:
-            return list(map(self._row, indices))
-        ranked = (sorted(indices[first : first + drawn], key=self._merit, reverse=True) for first in indices[::drawn])
-        return [self._row(index) for group in ranked for index in group[:n]]
-
     def reply(self, arrays: bool = False) -> dict[str, Any]:
         """With `arrays`, float vectors stay numpy rows, for an encoder that takes them."""
-        return build_reply(self._plan, self.rows(), arrays) | self._identity
+        rows = self.rows()
+        return build_reply(self._plan, rows, arrays) | self._outlets.identity
 
-    def deltas(self) -> list[Delta]:
-        """What is new since the last call. A row's last token waits for the row's end, and comes with it."""
-        self._raise_failure()
-        deltas = []
-        for index, streamed in list(self._streamed.items()):
-            end = self._ends.get(index)  # first: the tokens are complete once the row has ended
-            if not (tokens := self._tokens[index][streamed : None if end else self._settled(index)]) and not end:
-                continue
-            described = self._describer(index).describe(tokens, end)
-            last = described.pop() if end and tokens and (tokens[-1].last or end.reason == "pruned") else None
-            scored = self._plan.parameters.token_scores
-            scores = self._own_scores(index).running()[streamed:] if scored else repeat(None)
-            each = zip(described, tokens, scores, strict=False)
-            deltas += [Delta(index, token, new.text, score=score) for token, new, score in each]
-            self._streamed[index] += len(described)
-            if end:
-                row = self._row(index)
-                shown = sum(len(new.text) for new in self._tokens[index][: self._streamed.pop(index)])
-                deltas.append(
-                    Delta(index, last, row.text[shown:], row, row.token_scores[-1] if row.token_scores else None)
-                )
-        return deltas
+    def cancel(self) -> None:
+        """Does nothing to a call that has ended."""
+        self.finish(Cancelled("The request was cancelled."))
 
-    def _hear(self, events: Sequence[Event]) -> None:
-        for event in events:
-            match event:
-                case NewToken():
-                    self._tokens[event.row].append(event)
-                    if self.first_token_seconds is None:
-                        self.first_token_seconds = time.monotonic() - self._submitted_at
-                case Readings():
-                    for scores in self._scores[event.row].values():
-                        if scores.judge.verifier.running:
-                            scores.hear(event.values)
-                case RowEnd() if self._referees:
-                    self._referees[event.row // self._plan.parameters.drawn].hear(event)
-                case RowEnd():
-                    self._ends[event.row] = event
-                case Failure():
-                    self._error = event.error
-        if self._referees and not self._error:
-            self._prune({event.row for event in events if not isinstance(event, Failure)})
-        if self._error or len(self._ends) == len(self._tokens):
-            self._engine_is_done()
-        if self._on_progress:
-            self._on_progress()
+    def release(self) -> None:
+        """Once the reply has been read, or its caller has left."""
+        self.cancel()
+        self._plan.share.close()
 
-    def _engine_is_done(self) -> None:
+    def finish(self, error: Exception | None = None) -> None:
+        """The first time counts."""
+        with self._lock:
+            if self._is_over:
+                return
+            self._is_over, self._error = True, error
+            runs, self._runs = self._runs, set()
+        for run in runs if error else ():
+            run.cancel()
         self.done.set_result(None)
+        self._progress()
 
-    def _own_scores(self, index: int) -> RowScores:
-        return self._scores[index][self._plan.parameters.verifier or ""]
+    def _launch(self, run: Run) -> None:
+        with self._lock:
+            if self._is_over:
+                return
+            self._runs.add(run)
+        try:
+            run.start()
+        except Exception as error:
+            self.finish(error)
+        if self._error:  # it may have been cancelled before the engine knew of this run
+            run.cancel()
 
-    def _settled(self, index: int) -> int | None:
-        """How many of an open row's tokens may go out. Each waits for its score, and any may be a pruned row's last."""
-        if not (self._plan.parameters.token_scores or self._referees):
-            return None
-        return max(0, min(self._own_scores(index).heard, len(self._tokens[index]) - 1))
-
-    def _referee(self, place: int) -> Referee:
-        plan, drawn = self._plan, self._plan.parameters.drawn
-        assert plan.pruning
-        scores = {row: self._own_scores(row) for row in range(place * drawn, (place + 1) * drawn)}
-        rival = plan.extras.rivals[place] if plan.extras.rivals else NONE_FINISHED
-        return Referee(plan.pruning, rival, scores, self._tokens, self._ends)
-
-    def _prune(self, moved: set[int]) -> None:
-        def final(row: int) -> float:
-            return self._row(row).final_score or 0.0
-
-        places = {row // self._plan.parameters.drawn for row in moved}
-        if rows := [row for place in places for row in self._referees[place].behind(final)]:
-            self._engine.prune(self._plan.engine_request, rows)
-
-    def _describer(self, index: int) -> TokenDescriber:
-        if index not in self._describers:
-            self._describers[index] = TokenDescriber(self._plan, index)
-        return self._describers[index]
-
-    def _merit(self, index: int) -> tuple[float, ...]:
-        """By the verifier's score, or with none that ranks by the mean logprob."""
-        if self._plan.ranks:
-            return self._row(index).merit
-        return (fmean([new.logprob.logprob for new in self._tokens[index] if new.logprob] or [0]),)
-
-    def _likelihood(self, index: int) -> float:
-        return sum(scored.logprob for scored in self._ends[index].prompt_logprobs)
+    def _progress(self) -> None:
+        if self._outlets.on_progress:
+            self._outlets.on_progress()
 
     def _raise_failure(self) -> None:
         if self._error:
             raise self._error
 
-    def _row(self, index: int) -> Row:
-        if index not in self._rows:
-            self._rows[index] = read_row(self._plan, self._tokens[index], self._ends[index], self._scores[index])
-        return self._rows[index]
+
+class PlainCall(Call):
+    """In generate or embed mode: one run."""
+
+    def __init__(self, plan: Plan, outlets: Outlets) -> None:
+        super().__init__(plan, outlets)
+        self._run = Run(plan, plan.inputs, outlets.engine, self._hear)
+        self._streamed = dict.fromkeys(range(len(self._run.tokens)), 0)  # tokens handed out, for each open row
+        self._describers: dict[int, TokenDescriber] = {}
+
+    def start(self) -> None:
+        self._launch(self._run)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(map(len, self._run.tokens))
+
+    def rows(self) -> list[Row]:
+        self.done.result()
+        self._raise_failure()
+        parameters, rows = self._plan.parameters, []
+        for item in range(len(self._plan.request.items)):
+            indices = self._run.indices(item)
+            if parameters.drawn > parameters.n:
+                indices = sorted(indices, key=self._merit, reverse=True)[: parameters.n]
+            rows += map(self._given, indices)
+        return rows
+
+    def deltas(self) -> list[Delta]:
+        """A row's last token waits for the row's end, and comes with it."""
+        self._raise_failure()
+        run, deltas = self._run, []
+        for index, streamed in list(self._streamed.items()):
+            end = run.ends.get(index)  # first: the tokens are complete once the row has ended
+            if not (tokens := run.tokens[index][streamed : None if end else self._settled(index)]) and not end:
+                continue
+            if index not in self._describers:
+                self._describers[index] = TokenDescriber(self._plan, run.inputs[index // run.n])
+            described = self._describers[index].describe(tokens, end)
+            last = described.pop() if end and tokens and (tokens[-1].last or end.reason == "pruned") else None
+            scored = self._plan.parameters.token_scores
+            scores = run.own_scores(index).running()[streamed:] if scored else repeat(None)
+            each = zip(described, tokens, scores, strict=False)
+            deltas += [Delta(index, token, new.text, score=score) for token, new, score in each]
+            self._streamed[index] += len(described)
+            if end:
+                row = self._given(index)
+                shown = sum(len(new.text) for new in run.tokens[index][: self._streamed.pop(index)])
+                deltas.append(
+                    Delta(index, last, row.text[shown:], row, row.token_scores[-1] if row.token_scores else None)
+                )
+        return deltas
+
+    def _hear(self, run: Run) -> None:
+        self._first_token_at = run.first_token_at
+        if run.is_over:
+            self.finish(run.error)
+        else:
+            self._progress()
+
+    def _given(self, index: int) -> Row:
+        """A row that goes to the caller, and so to the sink."""
+        row = self._run.row(index)
+        if self._outlets.record and row.answer_id is None:
+            row.answer_id = new_answer_id()
+            if (asked := self._plan.asked.as_given(self._run.inputs[index // self._run.n].item)) is not None:
+                answer = None if row.hit_cap else answer_of(row.text, row.answer_start)
+                self._outlets.record(Record(row.answer_id, "generate", asked, answer))
+        return row
+
+    def _settled(self, index: int) -> int | None:
+        """How many of an open row's tokens may go out. Each waits for its score, and any may be a pruned row's last."""
+        if not (self._plan.parameters.token_scores or self._plan.pruning):
+            return None
+        return max(0, min(self._run.own_scores(index).heard, len(self._run.tokens[index]) - 1))
+
+    def _merit(self, index: int) -> tuple[float, ...]:
+        """By the verifier's score, or with none that ranks by the mean logprob."""
+        if self._plan.ranks:
+            return self._run.row(index).merit
+        return (fmean([new.logprob.logprob for new in self._run.tokens[index] if new.logprob] or [0]),)

@@ -1,9 +1,17 @@
-"""Size limits. All but the last are checked before any text is tokenized."""
+"""A request's size: by its counts, before any text is tokenized, and then in values and bytes."""
+
+from typing import TYPE_CHECKING
 
 from ..api.request import PredictRequest
 from ..core.errors import TooLarge
 from ..core.settings import Settings
-from ..engine.protocol import Request
+
+if TYPE_CHECKING:
+    from .planning import Plan
+
+# Bytes of each, as Python holds it on its way into a reply.
+PROMPT_TOKEN, _VALUE, _VECTOR, _ROW = 48, 6, 256, 2048
+_NEW_TOKEN, _LOGPROB, _DESCRIBED_LOGPROB = 200, 100, 400
 
 
 def check_limits(request: PredictRequest, settings: Settings, width: int) -> None:
@@ -24,16 +32,37 @@ def check_limits(request: PredictRequest, settings: Settings, width: int) -> Non
             raise TooLarge(f"{size} {unit} are over the limit of {limit} ({setting})", field)
 
 
-def check_token_states(request: Request, settings: Settings, width: int) -> None:
-    """Every answer counts at its cap, since the states are held until the reply is sent."""
-    vectors = 0
-    for prompt in request.prompts:
-        if (span := prompt.wanted.span) and span.every:
-            tokens = len(prompt.tokens) + prompt.sampling.max_new_tokens - span.start
-            vectors += request.n * -(-tokens // span.every) * len(prompt.wanted.layers)
-    if (values := vectors * width) > (limit := settings.max_reply_values):
+def bytes_to_start(plan: "Plan", settings: Settings) -> int:
+    """All that it will hold, over every round of a decision, but for its prompts and the tokens that it generates."""
+    parameters, width = plan.parameters, plan.facts.width
+    vectors = token_vectors = size = 0
+    for planned in plan.inputs:
+        prompt, wanted, rows = planned.prompt, planned.prompt.wanted, parameters.drawn
+        places = len(wanted.positions) + wanted.final + wanted.text + bool(wanted.span and wanted.span.mean)
+        vectors += rows * places * len(wanted.layers)
+        if wanted.span and wanted.span.every:  # an answer counts at its cap
+            tokens = len(prompt.tokens) + prompt.sampling.max_new_tokens - wanted.span.start
+            token_vectors += rows * -(-tokens // wanted.span.every) * len(wanted.layers)
+        scored = len(prompt.tokens) - (wanted.logprobs_from or len(prompt.tokens))
+        each = rows * _LOGPROB + _DESCRIBED_LOGPROB * plan.extras.prompt_logprobs
+        size += rows * _ROW + scored * (1 + wanted.top_logprobs) * each
+        size += rows * len(prompt.tokens) * 8 * parameters.return_token_ids
+        # What is sure to be generated is counted again as it comes, so here it is only refused early.
+        sure = prompt.sampling.max_new_tokens if not prompt.sampling.end_tokens else prompt.sampling.min_tokens
+        plan.share.budget.check(rows * sure * bytes_per_token(plan) * len(plan.inputs), "parameters.max_new_tokens")
+    if parameters.position == "all" and (values := token_vectors * width) > (limit := settings.max_reply_values):
         raise TooLarge(
             f"all gives up to {values} values (rows, tokens, layers, width), over the limit of {limit} "
             "(max_reply_values); lower max_new_tokens, raise every, or send fewer inputs",
             "parameters.position",
         )
+    running = min(len(plan.inputs) * parameters.drawn, settings.max_batch_rows)
+    size += sum(grammar.cost.once + running * grammar.cost.each for grammar in plan.samplings.grammars.values())
+    return size + max(vectors, token_vectors) * (width * _VALUE + _VECTOR)
+
+
+def bytes_per_token(plan: "Plan") -> int:
+    wanted = plan.inputs[0].prompt.wanted
+    logprobs = 0 if wanted.logprobs_from is None else 1 + wanted.top_logprobs
+    scores = 32 * sum(bool(seat.verifier.running) for seat in plan.seats.values())
+    return _NEW_TOKEN + scores + logprobs * (_LOGPROB + _DESCRIBED_LOGPROB * plan.lists_tokens)

@@ -1,19 +1,23 @@
 """Turns a valid request into the engine's, and records how to read each row back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ..answer.pruning import Pruning
 from ..api.options import AnyPosition, Position
-from ..api.request import Parameters, PredictRequest, input_seeds
+from ..api.request import Parameters
 from ..core.errors import ContextExceeded, InvalidInput
-from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Request, Span, Wanted
+from ..engine.protocol import BEFORE_NORM, EngineFacts, Prompt, Span, Wanted
 from ..model.text import TextCodec
-from ..verifier.pruning import Pruning
-from ..verifier.verifier import NO_RUNNING_HEAD, Verifier
-from .options import Samplings
+from ..verifier.scorer import NO_RUNNING_HEAD
+from ..verifier.verifier import Verifier
+from .budget import Share
+from .limits import PROMPT_TOKEN
 from .prompts import PromptEncoder, Spelling
 from .results import Extras, Token
-from .scoring import seat
+from .samplings import Samplings
+from .scoring import seat_verifiers
+from .terms import Asked, precision_gap
 
 
 @dataclass
@@ -25,6 +29,8 @@ class PlannedInput:
     known_positions: dict[Position, int]
     item: int  # which of the request's inputs: a supplied answer may be read in several spellings
     cut: bool = False
+    answer: str = ""  # that was supplied as text
+    token_ends: list[int] | None = None
     described: list[Token] = field(default_factory=list)  # its scored tokens, once a row has asked for them
 
 
@@ -60,22 +66,25 @@ def _pruning(parameters: Parameters, verifier: Verifier) -> Pruning | None:
 
 
 class Plan:
+    """Made once for a request, however many answers a decision draws."""
+
     def __init__(
         self,
-        request: PredictRequest,
+        asked: Asked,
+        verifiers: Mapping[str, Verifier],
         extras: Extras | None,
         codec: TextCodec,
         facts: EngineFacts,
-        verifiers: Mapping[str, Verifier],
+        share: Share,
+        check_caller: Callable[[], None],
     ) -> None:
-        self.request = request
+        self.asked, self.codec, self.facts, self.share = asked, codec, facts, share
+        self.request = request = asked.request
         self.parameters = parameters = request.parameters
         self.extras = extras or Extras()
-        self.lists_tokens = parameters.details or (parameters.logprobs and extras is not None and not extras.voting)
-        self.codec = codec
-        self.facts = facts
+        self.lists_tokens = parameters.details or (parameters.logprobs and bool(extras) and not parameters.decides)
         self.verifier = verifier = verifiers.get(parameters.verifier or "")
-        self.warnings = list(self.extras.warnings)
+        self._warnings = [*self.extras.warnings, *asked.warnings]
 
         self.last_layer = engine_layer(facts, -1, parameters.final_norm, "parameters.final_norm")
         self.more_layers = {layer: engine_layer(facts, layer, parameters.final_norm) for layer in parameters.layers}
@@ -83,25 +92,30 @@ class Plan:
         self._positions: set[AnyPosition] = {parameters.position}
         if parameters.return_prompt_state:
             self._positions.add("prompt")
-        self.judges, self._projection = seat(
+        self.seats, self._projection = seat_verifiers(
             verifiers,
             lambda name, layer: engine_layer(
                 facts, layer, verifiers[name].final_norm, verifier_field(parameters, name)
             ),
         )
-        layers.update(judge.layer for judge in self.judges.values())
+        layers.update(seat.layer for seat in self.seats.values())
         self._positions.update(each.position for each in verifiers.values())
         self.ranks = bool(verifier and not verifier.classes)  # its scores say which row is best
         self.pruning = _pruning(parameters, verifier) if verifier else None
-        if verifier and verifier.promise and self.extras.voting:
-            self.promise_layer = engine_layer(facts, -1, verifier.final_norm, "parameters.verifier")
-            layers.add(self.promise_layer)
-            self._positions.add("prompt")
-        self._layers = tuple(layers)
+        self.deciding_layers: dict[int, int] = {}
+        """From a layer that a decision reads to the engine's."""
+        if verifier and parameters.decides:
+            for layer in (*verifier.layers, *([-1] if verifier.promise else [])):
+                self.deciding_layers[layer] = engine_layer(facts, layer, verifier.final_norm, "parameters.verifier")
+            self._positions.update(["prompt"] if verifier.promise else [])
+        self._layers = tuple({*layers, *self.deciding_layers.values()})
+        self._every = parameters.every if parameters.position == "all" else 0
+        as_text = parameters.answers is not None and all(isinstance(each, str) for each in parameters.answers)
+        self.gives_token_ends = as_text and parameters.position == "all"
+        if parameters.mode == "check" and not as_text:
+            raise InvalidInput("check mode takes answers as text, not token ids", "parameters.answers")
 
-        for name, values in (("answers", parameters.answers), ("seed", parameters.seed)):
-            if isinstance(values, list) and len(values) != len(request.items):
-                raise InvalidInput(f"{len(values)} given for {len(request.items)} inputs", f"parameters.{name}")
+        self._seeds = request.seeds()
         if 1 < parameters.best_of < parameters.n:
             raise InvalidInput(f"must be at least n, which is {parameters.n}", "parameters.best_of")
         if request.stream and parameters.best_of > parameters.n:
@@ -109,30 +123,30 @@ class Plan:
         if request.stream and parameters.encoding == "safetensors":
             raise InvalidInput("safetensors cannot be streamed; use base64", "parameters.encoding")
         self._encoder = PromptEncoder(codec, parameters, facts.context)
-        self._samplings = Samplings(parameters, codec)
-        self._seeds = None if parameters.seed is None else input_seeds(parameters.seed, len(request.items))
+        self.samplings = Samplings(parameters, codec, self.extras.json_after, check_caller)
         self.inputs: list[PlannedInput] = []
         for index, item in enumerate(request.items):
-            name = f"inputs[{index}]" if request.items is request.inputs else "inputs"
+            check_caller()
+            name = request.field_of(index)
             prompt = self._encoder.encode(item, name)
-            if parameters.mode == "generate":
-                self.inputs.append(self._generate(prompt, index, name))
-                continue
-            answers = self._spellings(prompt, index)
-            self.inputs += [self._embed(prompt, each, index, name, len(answers) > 1) for each in answers]
-        prompts = tuple(planned.prompt for planned in self.inputs)
-        self.engine_request = Request(prompts, parameters.drawn, request.priority == "bulk", request.stream)
+            if parameters.generates:
+                planned = [self._generate(prompt, index, name)]
+            else:
+                answers = self._spellings(prompt, index)
+                planned = [self._embed(prompt, each, index, name, len(answers) > 1) for each in answers]
+            share.grow(PROMPT_TOKEN * sum(len(each.prompt.tokens) for each in planned))
+            self.inputs += planned
+        self._warnings += sorted(self._encoder.warnings)
+        for name, each in verifiers.items():
+            if gap := precision_gap(name, each, facts.dtype):
+                self.warn(f"{gap}; its scores may be less well calibrated.")
+
+    def warn(self, warning: str) -> None:
+        self._warnings += [] if warning in self._warnings else [warning]
 
     @property
     def warning(self) -> str | None:
-        warnings = [*self.warnings, *sorted(self._encoder.warnings)]
-        warnings += [
-            f"The verifier {name} was trained on {judge.verifier.dtype} states, "
-            f"and this model runs in {self.facts.dtype}; its scores may be less well calibrated."
-            for name, judge in self.judges.items()
-            if judge.verifier.dtype != self.facts.dtype
-        ]
-        return " ".join(warnings) or None
+        return " ".join(self._warnings) or None
 
     def _generate(self, prompt: list[int], index: int, name: str) -> PlannedInput:
         parameters, context = self.parameters, self.facts.context
@@ -141,9 +155,9 @@ class Plan:
             raise ContextExceeded(
                 f"a prompt of {self._counted(prompt)} tokens leaves no room in the context of {context}", name
             )
-        sampling = self._samplings.of(prompt, room)
+        sampling = self.samplings.of(prompt, room)
         ranked_by_logprob = parameters.best_of > parameters.n and not self.ranks
-        scored = parameters.logprobs or parameters.details or ranked_by_logprob or self.extras.voting
+        scored = parameters.logprobs or parameters.details or ranked_by_logprob or parameters.decides
         scored_from = len(prompt) if scored else None
         known: dict[Position, int] = {"prompt": len(prompt) - 1}
         if not sampling.max_new_tokens:
@@ -172,8 +186,13 @@ class Plan:
 
     def _embed(self, prompt: list[int], answer: Spelling, index: int, name: str, ranked: bool) -> PlannedInput:
         parameters, item, tokens = self.parameters, self.request.items[index], prompt + answer.tokens
-        limit = min(parameters.max_length, parameters.truncate or self.facts.context, self.facts.context)
+        limit = min(parameters.truncate or self.facts.context, self.facts.context)
+        if parameters.mode == "embed" or "max_length" in parameters.model_fields_set:
+            limit = min(limit, parameters.max_length)
         cut = len(tokens) > limit
+        if cut and parameters.mode == "check":
+            cause = f"with its answer it has {self._counted(tokens)} tokens, and {limit} can be read"
+            raise ContextExceeded(f"{cause}; nothing is cut, so send only the passages that the answer rests on", name)
         if cut and self.extras.refuse_cut:
             raise ContextExceeded(f"{self._counted(tokens)} tokens are more than the {limit} that can be read", name)
         if cut:
@@ -194,16 +213,23 @@ class Plan:
             layers=self._layers,
             positions=self._among(known),
             span=self._span(start, len(tokens) - start),
-            logprobs_from=(prompt_length if answered else 1) if parameters.logprobs or ranked else None,
+            logprobs_from=(prompt_length if answered else 1)
+            if parameters.logprobs or ranked or parameters.decides
+            else None,
             top_logprobs=1,
         )
-        return PlannedInput(Prompt(tuple(tokens), wanted=wanted), tokens[:prompt_length], known, index, cut)
+        planned = PlannedInput(Prompt(tuple(tokens), wanted=wanted), tokens[:prompt_length], known, index, cut)
+        if parameters.answers and isinstance(text := parameters.answers[index], str):
+            planned.answer = text
+            if self._every:
+                planned.token_ends = self._encoder.token_ends(prompt, answer, text)[: len(tokens) - prompt_length]
+        return planned
 
     def _among(self, known: dict[Position, int]) -> frozenset[int]:
         return frozenset(index for position, index in known.items() if position in self._positions)
 
     def _span(self, start: int, most_tokens: int) -> Span | None:
-        mean, every = "mean" in self._positions, self.parameters.every if "all" in self._positions else 0
+        mean, every = "mean" in self._positions, self._every
         wanted = most_tokens and (mean or every or self._projection)
         return Span(start, mean, every, self._projection) if wanted else None
 

@@ -1,6 +1,6 @@
 """From an input as the user wrote it to the token ids that the model reads."""
 
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from operator import eq
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ class Spelling(NamedTuple):
 
     tokens: list[int]
     text_tokens: int | None = None  # where a stop string ends it: those wholly inside its text
+    written: str = ""  # the text that they spell, less an end token
 
 
 class PromptEncoder:
@@ -27,7 +28,7 @@ class PromptEncoder:
         self._codec = codec
         self._parameters = parameters
         self._context = context
-        self._answering = parameters.mode == "generate" or parameters.answers is not None
+        self._answering = parameters.generates or parameters.answers is not None
         # Whether a string is a user's turn, unless it has been through the template already.
         self._takes_turns = self._answering and (codec.has_template if parameters.chat is None else parameters.chat)
         self._variables = self._template_variables()
@@ -35,7 +36,10 @@ class PromptEncoder:
     def encode(self, item: Any, field: str) -> list[int]:
         """Past twice the context, the ids may stop short of the text's end."""
         codec, parameters = self._codec, self._parameters
-        truncate = parameters.truncate if parameters.mode == "generate" else None
+        truncate = parameters.truncate if parameters.generates else None
+        if isinstance(item, dict):
+            cause = "an object of fields needs a verifier, whose recipe makes a prompt of them; a message needs a role"
+            raise InvalidInput(cause, field)
         conversation = self._conversation(item, field)
         if conversation or isinstance(item, str):
             text = self._render(conversation, field) if conversation else item
@@ -78,14 +82,28 @@ class PromptEncoder:
             written = next((stop for stop in stops if text.endswith(stop)), "")
             text = text.removesuffix(written)
             bare = self._continuation(behind, text, field)
-            found += [] if written else [Spelling(bare + ([] if end is None else [end]))]
+            found += [] if written else [Spelling(bare + ([] if end is None else [end]), written=text)]
             for stop in [written] if written else dict.fromkeys(stops):
                 stopped = self._continuation(behind, text + stop, field)
                 shared = sum(1 for _ in takewhile(bool, map(eq, bare, stopped)))
-                found.append(Spelling(stopped, shared))
+                found.append(Spelling(stopped, shared, text + stop))
         for each in found:
             codec.check(each.tokens, field)
         return found
+
+    def token_ends(self, prompt: list[int], spelling: Spelling, answer: str) -> list[int]:
+        """The character of the answer at which each token ends. One that ends inside a character has its end."""
+        codec, written = self._codec, spelling.written
+        added = int(written.startswith(" ") and not answer.startswith(" "))
+        behind = codec.decode_known(prompt[-1:])
+        lead = codec.encode(behind, False)
+        ids, ends = codec.encode_with_ends(behind + written)
+        if ids[: len(lead)] == lead:
+            ends, added = ends[len(lead) :], added + len(behind)
+        else:
+            ends = codec.encode_with_ends(written)[1]
+        inside = [min(max(end - added, 0), len(answer)) for end in accumulate(ends, max)]
+        return [*inside[:-1], *[len(answer)] * (len(spelling.tokens) - len(inside[:-1]))]
 
     def _continuation(self, behind: str, text: str, field: str) -> list[int]:
         """Alone, some tokenizers would open the text with a space that the model never wrote."""
@@ -131,7 +149,7 @@ class PromptEncoder:
             if message.tool_calls:  # a template that knows no tools would drop them without a word
                 raise InvalidInput(_NO_TOOLS, f"{field}[{index}].tool_calls")
         messages = [message.for_template(responses.reasoning_names) for message in conversation]
-        if parameters.mode == "generate" and not parameters.truncate:  # rendering copies the text several times
+        if parameters.generates and not parameters.truncate:  # rendering copies the text several times
             self._codec.check_length(sum(len(message["content"]) for message in messages), self._context, field)
         try:
             return self._codec.render(messages, opens_turn, **self._variables)
@@ -153,6 +171,7 @@ class PromptEncoder:
             if not codec.responses.calls_tools:
                 raise InvalidInput(_NO_TOOLS, "parameters.tools")
             if parameters.answer_schema is None and any(tool.function.strict for tool in parameters.tools):
-                self.warnings.add("A tool's strict is not enforced: check the arguments of each call.")
+                cause = "strict is enforced on /v1/chat/completions and /v1/responses; /predict gives the text unparsed"
+                raise InvalidInput(cause, "parameters.tools")
             variables["tools"] = [tool.model_dump(exclude_none=True) for tool in parameters.tools]
         return variables | {"continue_final_message": parameters.continue_final_message}

@@ -1,6 +1,7 @@
 """What a request yields, before any protocol gives it a shape."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,22 +18,30 @@ class Extras:
     top_logprobs: int = 0  # alternatives kept beside each scored token
     prompt_logprobs: bool = False  # score the prompt too, for OpenAI's echo
     refuse_cut: bool = False  # the reply has no place for a flag, so an embed input that is too long is an error
-    voting: bool = False  # each row keeps what answer mode's policy reads
-    rivals: tuple[float, ...] = ()  # for pruning: each input's best score before this request
+    json_after: str | None = None  # the text is free, and the schema holds only after this tag
+    checked_upstream: str | None = None  # in check mode, it writes the answers
+    upstream_options: dict[str, Any] = field(default_factory=dict)  # for that one, as in a chat completion
     warnings: tuple[str, ...] = ()  # for the reply, beside the plan's own
 
 
 @dataclass(frozen=True)
-class Decision:
-    """What answer mode made of a question."""
+class Ruling:
+    """A decision as its caller gets it."""
 
     answer: str | None
-    confidence: float | None  # None where every candidate was cut off
+    accepted: int
+    confidence: float | None  # in the local answer; None where every candidate was cut off
+    reason: str | None  # why there is no answer
+    local_reason: str | None  # the same, before any fallback
+    spans: list[dict[str, Any]]
     samples: int
     tokens_spent: int
+    answered_by: str
+    answer_id: str
+    cut: bool  # the answer stops short, or there is none for that reason
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Token:
     id: int
     text: str  # what it adds to the text before it: a character that is split goes to the last of its tokens
@@ -46,7 +55,7 @@ class Token:
 class Row:
     """One answer, or one embedded input."""
 
-    text: str
+    text: str  # generated, or supplied as text
     prompt_ids: list[int]
     token_ids: list[int]  # generated, end token included; in embed mode, the answer's
     n_tokens: int
@@ -63,8 +72,11 @@ class Row:
     scores_by_verifier: dict[str, Score] = field(default_factory=dict)
     token_scores: list[float] = field(default_factory=list)
     unfamiliar: int | None = None  # None unless a verifier knows its training states
-    promise: float = 0  # for Extras.voting: the logit, by the prompt's state, of any sample being right
-    decision: Decision | None = None
+    answer_start: int = 0  # the characters of its text that are reasoning
+    token_ends: list[int] | None = None  # of a supplied answer, in characters
+    is_scored: bool = True  # False where its verifier's recipe was not kept
+    answer_id: str | None = None
+    decision: Ruling | None = None
 
     @property
     def hit_cap(self) -> int:
@@ -93,7 +105,10 @@ class Delta:
     score: float | None = None  # the running score after this token, if asked for
 
 
-def best_rows(rows: list[Row], n: int) -> list[int]:
+def best_rows(rows: list[Row], n: int) -> list[int | None]:
     """For each input, which of its `n` rows has the most merit."""
     merits = [row.merit for row in rows]
-    return [(own := merits[first : first + n]).index(max(own)) for first in range(0, len(rows), n)]
+    return [
+        (own := merits[first : first + n]).index(max(own)) if rows[first].is_scored else None
+        for first in range(0, len(rows), n)
+    ]

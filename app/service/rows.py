@@ -1,87 +1,120 @@
 """From what the engine reported of a row to what the request asked for."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..api.options import Position
-from ..engine.protocol import ByLayer, NewToken, RowEnd, TokenLogprob
+from ..engine.protocol import ByLayer, Floats, NewToken, RowEnd, TokenLogprob
 from ..model.detokenizer import Detokenizer
+from ..model.reasoning import PROMPT_END_TOKENS
 from ..model.text import TextCodec
-from .planning import Plan
+from .planning import Plan, PlannedInput
 from .results import Row, Token
 from .scoring import RowScores
 
 
-def read_row(plan: Plan, tokens: list[NewToken], end: RowEnd, scores: Mapping[str, RowScores]) -> Row:
-    parameters, index = plan.parameters, end.row // plan.parameters.drawn
-    planned = plan.inputs[index]
-    sent = planned.prompt.tokens
-    length = len(sent) + len(tokens)
+@dataclass(frozen=True)
+class EndedRow:
+    planned: PlannedInput
+    tokens: list[NewToken]
+    end: RowEnd
 
-    def states_at(position: Position) -> ByLayer:
-        if position == "mean" and position not in planned.known_positions:
-            assert end.mean
-            return end.mean
-        found = length - 1 if position == "final" else end.text_position
-        return end.states[planned.known_positions.get(position, found)]
+    @property
+    def length(self) -> int:
+        return len(self.planned.prompt.tokens) + len(self.tokens)
 
+    @property
+    def logprobs(self) -> list[float]:
+        """Of what was generated, or else of what was scored."""
+        if self.planned.prompt.sampling.max_new_tokens or not self.end.prompt_logprobs:
+            return [new.logprob.logprob for new in self.tokens if new.logprob]
+        return [scored.logprob for scored in self.end.prompt_logprobs]
+
+    def states_at(self, position: Position) -> ByLayer:
+        if position == "mean" and position not in self.planned.known_positions:
+            assert self.end.mean
+            return self.end.mean
+        found = self.length - 1 if position == "final" else self.end.text_position
+        return self.end.states[self.planned.known_positions.get(position, found)]
+
+    def positions(self, every: int) -> list[int]:
+        """The k-th, 2k-th, ... token of its span, and the last."""
+        span, last = self.planned.prompt.wanted.span, self.length - 1
+        return [*range(span.start + every - 1, last, every), last] if span else []
+
+    def states_along(self, positions: list[int], layer: int, width: int) -> Floats:
+        return np.array([self.end.states[at][layer] for at in positions], np.float32).reshape(-1, width)
+
+
+def read_row(plan: Plan, ended: EndedRow, scores: Mapping[str, RowScores]) -> Row:
+    parameters, planned, tokens, end = plan.parameters, ended.planned, ended.tokens, ended.end
+    sent, states_at = planned.prompt.tokens, ended.states_at
     positions: list[int] = []
     if parameters.position != "all":
         states = states_at(parameters.position)
     else:
-        if span := planned.prompt.wanted.span:
-            positions = [*range(span.start + span.every - 1, length - 1, span.every), length - 1]
-        states = {
-            layer: np.array([end.states[at][layer] for at in positions], np.float32).reshape(-1, plan.facts.width)
-            for layer in {plan.last_layer, *plan.more_layers.values()}
-        }
+        positions, layers = ended.positions(parameters.every), {plan.last_layer, *plan.more_layers.values()}
+        states = {layer: ended.states_along(positions, layer, plan.facts.width) for layer in layers}
     row = Row(
-        text=end.text,
+        text=end.text if parameters.generates else planned.answer,
         prompt_ids=planned.prompt_ids,
         token_ids=[*sent[len(planned.prompt_ids) :], *(new.id for new in tokens)],
-        n_tokens=length,
+        n_tokens=ended.length,
         finish_reason="length" if planned.cut else "eos_token",
         hidden=states[plan.last_layer],
         hidden_by_layer={asked: states[layer] for asked, layer in plan.more_layers.items()},
         positions=positions,
+        token_ends=planned.token_ends,
     )
-    if parameters.mode == "generate":
+    if parameters.generates:
         row.n_tokens, row.finish_reason = len(tokens), end.reason
-        if parameters.logprobs or plan.extras.voting:
-            row.logprobs = [new.logprob.logprob for new in tokens if new.logprob]
+    if row.text:
+        row.answer_start = _answer_start(plan, planned, row.text)
+    if parameters.logprobs and parameters.generates:
+        row.logprobs = [new.logprob.logprob for new in tokens if new.logprob]
     elif parameters.logprobs:
-        row.logprobs = [scored.logprob for scored in end.prompt_logprobs]
+        row.logprobs = ended.logprobs
         row.greedy = all(scored.logprob == scored.top[0][1] for scored in end.prompt_logprobs)
     if parameters.return_prompt_state:
         row.prompt_hidden = states_at("prompt")[plan.last_layer]
     if plan.lists_tokens:
-        row.tokens = TokenDescriber(plan, end.row).describe(tokens, end)
+        row.tokens = TokenDescriber(plan, planned).describe(tokens, end)
     if plan.extras.prompt_logprobs:
         if not planned.described:
-            each = zip(sent, _prompt_texts(plan, index), (None, *end.prompt_logprobs), strict=True)
+            each = zip(sent, _prompt_texts(plan, planned), (None, *end.prompt_logprobs), strict=True)
             planned.described = [_token(plan.codec, *token) for token in each]
         row.prompt_tokens = planned.described
-    finals = {name: each.final(states_at, not row.hit_cap) for name, each in scores.items()}
+    finals = {
+        name: None if (name, planned.item) in plan.asked.unscored else each.final(states_at, not row.hit_cap)
+        for name, each in scores.items()
+    }
     row.scores_by_verifier = {name: finals[name] for name in parameters.verifiers}
     if (name := parameters.verifier) and (verifier := plan.verifier):
-        read = states_at(verifier.position)[plan.judges[name].layer][None]
-        row.score = finals[name]
+        read = states_at(verifier.position)[plan.seats[name].layer][None]
+        row.score, row.is_scored = finals[name], (name, planned.item) not in plan.asked.unscored
         if parameters.token_scores and isinstance(row.score, float):
             row.token_scores = [*scores[name].running()[:-1], row.score]
         row.unfamiliar = None if (flags := verifier.unfamiliar(read)) is None else int(flags[0])
-        if plan.extras.voting and verifier.promise:
-            row.promise = float(verifier.promise.logits(states_at("prompt")[plan.promise_layer][None])[0])
     return row
+
+
+def _answer_start(plan: Plan, planned: PlannedInput, text: str) -> int:
+    codec, item = plan.codec, plan.request.items[planned.item]
+    before, prefill = codec.decode_known(planned.prompt_ids[-PROMPT_END_TOKENS:]), ""
+    if plan.parameters.continue_final_message:
+        prefill = item[-1].for_template()["content"].rstrip()
+        before = codec.decode_known(planned.prompt_ids).rpartition(prefill)[0] if prefill else before
+    return codec.responses.markers.answer_start(before, text, prefill)
 
 
 class TokenDescriber:
     """Gives each token of one row its share of the text. A token is held while a stop string may yet cut into it."""
 
-    def __init__(self, plan: Plan, row: int) -> None:
+    def __init__(self, plan: Plan, planned: PlannedInput) -> None:
         self._codec = plan.codec
-        prompt = plan.inputs[row // plan.parameters.drawn].prompt
+        prompt = planned.prompt
         self._text = Detokenizer(plan.codec.decode_known, prompt.tokens) if plan.lists_tokens else None
         self._may_be_cut = plan.lists_tokens and bool(prompt.sampling.stop)
         self._held: list[Token] = []
@@ -120,8 +153,8 @@ class TokenDescriber:
         return _token(self._codec, new.id, self._text.spell(new.id, new.last), new.logprob)
 
 
-def _prompt_texts(plan: Plan, index: int) -> list[str]:
-    codec, item, ids = plan.codec, plan.request.items[index], plan.inputs[index].prompt_ids
+def _prompt_texts(plan: Plan, planned: PlannedInput) -> list[str]:
+    codec, item, ids = plan.codec, plan.request.items[planned.item], planned.prompt_ids
     if isinstance(item, str) and codec.tokenizer.is_fast:  # decoding would lose what the tokenizer normalised
         return codec.split(item, ids, plan.parameters.add_special_tokens)
     text = Detokenizer(codec.decode_known, ())

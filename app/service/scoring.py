@@ -17,7 +17,7 @@ from ..verifier.verifier import Verifier
 
 
 @dataclass(frozen=True, eq=False)
-class Judge:
+class Seat:
     """A verifier in the engine's terms."""
 
     verifier: Verifier
@@ -25,29 +25,29 @@ class Judge:
     columns: slice  # of the readings, those of its running head
 
 
-def seat(
+def seat_verifiers(
     verifiers: Mapping[str, Verifier], engine_layer: Callable[[str, int], int]
-) -> tuple[dict[str, Judge], dict[int, Floats]]:
-    """The judges by name, and one projection that holds all their running heads side by side."""
-    judges: dict[str, Judge] = {}
+) -> tuple[dict[str, Seat], dict[int, Floats]]:
+    """The seats by name, and one projection that holds all their running heads side by side."""
+    seats: dict[str, Seat] = {}
     projection: dict[int, Floats] = {}
     end, total = 0, sum(each.running.bias.size for each in verifiers.values() if each.running)
     for name, verifier in verifiers.items():
         head = verifier.running
         columns = slice(end, end := end + (head.bias.size if head else 0))
-        judges[name] = Judge(verifier, engine_layer(name, verifier.layer), columns)
+        seats[name] = Seat(verifier, engine_layer(name, verifier.layer), columns)
         for layer, matrix in zip(head.layers, head.weight, strict=True) if head else ():
             # Column by column, since each reading is then a dot product over adjacent values.
             blank = np.zeros((len(matrix), total), np.float32, "F")
             projection.setdefault(engine_layer(name, layer), blank)[:, columns] = matrix
-    return judges, projection
+    return seats, projection
 
 
 class RowScores:
-    """One judge on one row. The engine's thread only queues readings; whoever wants a score folds them in."""
+    """One verifier on one row. The engine's thread only queues readings; whoever wants a score folds them in."""
 
-    def __init__(self, judge: Judge) -> None:
-        self.judge = judge
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
         self.heard = 0  # tokens
         self._waiting: deque[Floats] = deque()
         self._lock = threading.Lock()
@@ -62,20 +62,20 @@ class RowScores:
     def running(self) -> list[float]:
         """After each token so far, as if the answer went on."""
         with self._lock:
-            if (head := self.judge.verifier.running) and self._waiting:
+            if (head := self.seat.verifier.running) and self._waiting:
                 readings = np.concatenate([self._waiting.popleft() for _ in range(len(self._waiting))])
                 counts = len(self._scores) + 1 + np.arange(len(readings))
-                pools, self._sums = head.pool(readings[:, self.judge.columns], counts, self._sums)
+                pools, self._sums = head.pool(readings[:, self.seat.columns], counts, self._sums)
                 self._pools = pools[-1]
                 self._scores += sigmoid(head.logits(pools, counts)).tolist()
             return self._scores
 
     def final(self, states_at: Callable[[Position], ByLayer], finished: bool) -> Score:
         """Of a row that has ended. One that was cut off has a score only from a running head."""
-        verifier, running = self.judge.verifier, self.running()
+        verifier, running = self.seat.verifier, self.running()
         if not finished:
             return running[-1] if running else None
-        head, state = verifier.head, states_at(verifier.position)[self.judge.layer]
+        head, state = verifier.head, states_at(verifier.position)[self.seat.layer]
         if isinstance(head, Readout):
             return head.named(head.outputs(state))
         logit = float(head.logits(state[None])[0])

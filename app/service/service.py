@@ -1,38 +1,52 @@
 """The one service behind every route and the handler."""
 
+import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any
 
 from .. import __version__
 from ..api.request import PredictRequest
-from ..core.errors import InvalidInput, Overloaded
+from ..core.errors import Cancelled, InvalidInput, Overloaded, Unavailable
 from ..core.fingerprints import same_model
 from ..core.settings import Settings
 from ..core.strict import parse
-from ..engine.protocol import EngineStats
-from ..verifier.verifier import Verifier, Verifiers
-from .answering import AnswerCall
-from .asking import Asking
-from .call import Call
-from .departures import departure_warnings
-from .limits import check_limits, check_token_states
+from ..engine.protocol import Engine, EngineStats
+from ..review.certificates import Certificates
+from ..review.recorder import Recorder
+from ..upstream.address import read_addresses
+from ..upstream.client import upstream
+from ..verifier.verifier import Verifier
+from ..verifier.versions import FOLDER, Verifiers
+from .budget import Budget, Share
+from .call import Call, Outlets, PlainCall
+from .deciding import DecidingCall
+from .limits import bytes_to_start, check_limits
 from .model import open_model
 from .planning import Plan, verifier_field
 from .results import Extras
+from .scored import scored_request
+from .terms import Asked, rewritten, settle_terms
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        model = open_model(settings)
+        read_addresses(settings.upstream)  # a bad one fails before the model loads
+        self._verifiers = Verifiers(settings.data_dir / FOLDER)
+        self._certificates = Certificates(settings.data_dir / FOLDER)
+        model = open_model(_in_the_verifiers_precision(settings, self._verifiers))
         self._engine, self._facts, self.text = model.engine, model.engine.facts, model.codec
-        # Also at exit: a thread still inside torch when Python shuts down aborts the process.
-        self._close = weakref.finalize(self, self._engine.close)
-        self._verifiers = Verifiers(settings.data_dir / "verifiers")
         self._revision = model.revision
         self._identity = {"model": settings.model, "fingerprint": model.fingerprint}
+        self.budget = Budget(settings.max_open_reply_bytes)
+        self.recorder = Recorder(
+            settings.data_dir, settings.record or settings.record_plain, settings.record_mb, settings.record_days
+        )
+        self._calls: dict[int, Call] = {}  # that have not ended
+        # Also at exit: a thread still inside torch when Python shuts down aborts the process.
+        self._close = weakref.finalize(self, _close, self._calls, self._engine, self.recorder)
 
     def check_health(self) -> None:
         self._engine.check_health()
@@ -84,27 +98,49 @@ class Service:
         return described
 
     def verifier(self, name: str) -> dict[str, Any]:
-        return {"name": name, **self._verifier(name, field=None).describe()}
+        verifier = self._verifier(name, field=None)
+        is_servable = verifier.dtype == self._facts.dtype
+        offers = self._certificates.offers(name, verifier) if is_servable else []
+        return {"name": name, **verifier.describe(), "accuracies": offers}
+
+    def verifier_names(self) -> list[str]:
+        return self._verifiers.names()
 
     def stats(self) -> EngineStats:
         return self._engine.stats()
 
     def submit(
-        self, request: PredictRequest, extras: Extras | None = None, on_progress: Callable[[], None] | None = None
+        self,
+        request: PredictRequest,
+        extras: Extras | None = None,
+        on_progress: Callable[[], None] | None = None,
+        left: threading.Event | None = None,
     ) -> Call:
-        """Tokenizes on the caller's thread. `on_progress` runs on the engine's, and should only wake a reader."""
+        """Tokenizes and compiles on the caller's thread, until `left` is set. The call must be released.
+
+        `on_progress` runs on the engine's thread, and should only wake a reader.
+        """
         check_limits(request, self.settings, self._facts.width)
-        if self.stats().open_requests >= self.settings.max_queue:
+        self.check_health()
+        if len(self._calls) >= self.settings.max_queue:
             raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
-        parameters = request.parameters
-        names = filter(None, dict.fromkeys([parameters.verifier, *parameters.verifiers]))
-        verifiers = {name: self._verifier(name, verifier_field(parameters, name)) for name in names}
-        if parameters.mode == "answer":
-            return self._answer(request, extras or Extras(), verifiers, on_progress)
-        warnings = [
-            each for name in verifiers for each in departure_warnings(request, name, verifiers[name], self.text)
-        ]
-        return Call(self._plan(request, extras, verifiers, warnings), self._engine, self._identity, on_progress)
+
+        def check_caller() -> None:
+            if left and left.is_set():
+                raise Cancelled("The request was cancelled.")
+
+        share = Share(self.budget)
+        try:
+            call, size = self._call(request, extras, on_progress, share, check_caller)
+            self.budget.check(share.size + size)
+        except BaseException:
+            share.close()
+            raise
+        calls, key = self._calls, id(call)
+        calls[key] = call
+        call.done.add_done_callback(lambda _: calls.pop(key))
+        self.budget.reserve(share, size, call.start)
+        return call
 
     def predict(self, body: Any) -> dict[str, Any]:
         request = parse(PredictRequest, body)
@@ -116,7 +152,7 @@ class Service:
         try:
             return call.reply()
         finally:
-            call.cancel()  # on Ctrl-C
+            call.release()
 
     def clear_prefix_cache(self) -> None:
         self._engine.clear_prefix_cache()
@@ -124,33 +160,50 @@ class Service:
     def close(self) -> None:
         self._close()
 
-    def _plan(
-        self, request: PredictRequest, extras: Extras | None, verifiers: dict[str, Verifier], warnings: list[str]
-    ) -> Plan:
-        plan = Plan(request, extras, self.text, self._facts, verifiers)
-        check_token_states(plan.engine_request, self.settings, self._facts.width)
-        plan.warnings += warnings
-        return plan
-
-    def _answer(
+    def _call(
         self,
         request: PredictRequest,
-        extras: Extras,
-        verifiers: dict[str, Verifier],
+        extras: Extras | None,
         on_progress: Callable[[], None] | None,
-    ) -> Call:
-        asking, extras = (
-            Asking(request, verifiers[request.parameters.verifier or ""], self.text),
-            replace(extras, voting=True),
+        share: Share,
+        check_caller: Callable[[], None],
+    ) -> tuple[Call, int]:
+        """And the bytes that it needs to start."""
+        parameters, settings = request.parameters, self.settings
+        names = filter(None, dict.fromkeys([parameters.verifier, *parameters.verifiers]))
+        verifiers = {name: self._verifier(name, verifier_field(parameters, name)) for name in names}
+
+        def planned(asked: Asked) -> tuple[Plan, int]:
+            check_limits(asked.request, settings, self.width)
+            plan = Plan(asked, verifiers, extras, self.text, self._facts, share, check_caller)
+            return plan, bytes_to_start(plan, settings)
+
+        is_recorded = parameters.decides or (
+            settings.record_plain and parameters.generates and request.priority == "live"
         )
-        check_limits(asking.whole, self.settings, self._facts.width)
+        outlets = Outlets(self._engine, self._identity, self.recorder.add if is_recorded else None, on_progress)
+        if not parameters.decides:
+            plan, size = planned(scored_request(request, verifiers, self.text))
+            return PlainCall(plan, outlets), size
 
-        def plan(number: int, questions: list[int], rivals: tuple[float, ...]) -> Plan:
-            return self._plan(
-                asking.round(number, questions), replace(extras, rivals=rivals), verifiers, asking.warnings
-            )
+        own = parameters.verifier or ""
+        terms = settle_terms(request, verifiers[own], self._certificates, self.text, self._facts.dtype)
+        asked, others = terms.asked, {name: each for name, each in verifiers.items() if name != own}
+        compared = scored_request(asked.request, others, self.text)
+        asked.warnings += compared.warnings
+        asked.unscored = compared.unscored
 
-        return AnswerCall(asking, plan, self._engine, self._identity, on_progress)
+        def with_answers(answers: list[str]) -> Plan:
+            answered = asked.request.parameters.model_copy(update={"answers": answers})
+            asked.request = rewritten(asked.request, list(asked.request.items), answered)
+            plan, size = planned(asked)
+            share.grow(size)
+            return plan
+
+        fallback = upstream(parameters.fallback, settings, "parameters.fallback") if parameters.fallback else None
+        checked = upstream(extras.checked_upstream, settings, "model") if extras and extras.checked_upstream else None
+        plan, size = planned(asked)
+        return DecidingCall(plan, outlets, terms, fallback, (checked, with_answers) if checked else None), size
 
     def _verifier(self, name: str, field: str | None) -> Verifier:
         verifier = self._verifiers.get(name)
@@ -163,3 +216,22 @@ class Service:
         if (width := verifier.head.mean.size) != self.width:
             raise InvalidInput(f"{name} reads states of width {width}, and this model's have {self.width}", field)
         return verifier
+
+
+def _in_the_verifiers_precision(settings: Settings, verifiers: Verifiers) -> Settings:
+    """`auto` is the precision of this model's verifiers, where they agree. Those that decide have the say."""
+    found: list[Verifier] = []
+    for name in verifiers.names() if settings.dtype == "auto" and not settings.vllm_url else ():
+        with suppress(InvalidInput):
+            found += [each for each in [verifiers.get(name)] if each.model == settings.model]
+    dtypes = {each.dtype for each in found if each.mode} or {each.dtype for each in found}
+    if len(dtypes) == 1 and dtypes < {"float32", "bfloat16", "float16"}:
+        return settings.model_copy(update={"dtype": dtypes.pop()})
+    return settings
+
+
+def _close(calls: dict[int, Call], engine: Engine, recorder: Recorder) -> None:
+    for call in list(calls.values()):
+        call.finish(Unavailable("The service has stopped"))
+    engine.close()
+    recorder.close()

@@ -1,18 +1,17 @@
 """Answer mode and recipes, through a real server, on a tiny model whose answers are short and often cut off."""
 
-import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import openai
 import pytest
-from typer.testing import CliRunner
 
 from lasttoken import Client
 from lasttoken.answer.guarantee import Cut, Guarantee
-from lasttoken.answer.policy import Line, Policy
+from lasttoken.answer.lines import Line
+from lasttoken.answer.policy import Policy
+from lasttoken.api.options import Conditions
 from lasttoken.api.request import PredictRequest
-from lasttoken.cli import app as commands
 from lasttoken.core.errors import Cancelled, InvalidInput
 from lasttoken.core.strict import parse
 from lasttoken.verifier.heads import Familiarity
@@ -23,17 +22,39 @@ from tests.support.models import END, save_tiny
 from tests.support.random_verifier import write_verifier
 from tests.support.services import ask, service_on
 
-RECIPE = Recipe(prompt_template="Q: {question}\nA:", chat=False, n=4, max_new_tokens=3, temperature=0.8, stop=["\n"])
+RECIPE = Recipe(
+    grading="contains",
+    prompt_template="Q: {question}\nA:",
+    chat=False,
+    n=4,
+    max_new_tokens=3,
+    temperature=0.8,
+    stop=["\n"],
+)
 ASKED = {"chat": False, "max_new_tokens": 3, "stop": "\n", "verifier": "quiz"}
 QUESTIONS = [f"{word} {number}?" for word in ("Who is", "Where was", "x") for number in range(8)]
 PROMPTS = [f"Q: {question}\nA:" for question in QUESTIONS]
+SYSTEM = {"role": "system", "content": "Be kind."}
+READING = {"prompt_template": "{Context}\nQ: {Question}\nA:", "from_rows": ["context"]}
+DEPARTING = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "frequency_penalty", "presence_penalty"), 0.5),
+    **dict.fromkeys(("n", "top_k", "min_tokens", "repetition_penalty", "truncate", "prune_horizon"), 2),
+    **dict.fromkeys(("chat", "enable_thinking", "ignore_eos", "do_sample", "prune", "continue_final_message"), True),
+    **dict.fromkeys(("add_special_tokens", "add_generation_prompt"), False),
+    "logit_bias": {5: 1},
+    "stop": ".",
+    "stop_token_ids": [5],
+    "response_format": {"type": "json_object"},
+    "chat_template_kwargs": {"tone": "dry"},
+    "tools": [{"function": {"name": "look"}}],
+}
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("answers")
     model = save_tiny(folder / "model", "llama", eos_token_id=[END, *range(190, 250)])
-    with service_on(model, data_dir=folder, compiled=False) as service:
+    with service_on(model, data_dir=folder, kernels="torch") as service:
         yield service
 
 
@@ -61,13 +82,16 @@ def quiz(service):
         guarantee=Guarantee(questions=100, share=0.2, samples=3, cuts=[cut]),
     )
     # Samples again only where the prompt's own state is promising.
-    by_promise = Policy(n=4, rescue=Line(weights=[0] * 7 + [1e6], bias=0), price=1e-3)
+    by_promise = Policy(n=4, rescue=Line(weights={"promise": 1e6}), right=Line(weights={"score": 1}), price=1e-3)
     variants = {
         "quiz": quiz,
         "strange": replace(quiz, familiarity=Familiarity(axis, np.ones(2), np.zeros(1))),
         "hopeful": replace(quiz, policy=by_promise),
         "hopeless": replace(quiz, policy=by_promise, promise=replace(plain.head, weight=-plain.head.weight)),
         "chatty": replace(quiz, recipe=RECIPE.model_copy(update={"chat": None, "system_prompt": "Be brief."})),
+        "talking": replace(quiz, recipe=RECIPE.model_copy(update={"chat": None, "from_rows": ["system", "messages"]})),
+        "reading": replace(quiz, recipe=RECIPE.model_copy(update=READING)),
+        "coarse": replace(quiz, dtype="bfloat16"),
     }
     for name, verifier in variants.items():
         (folder / name).mkdir()
@@ -88,7 +112,7 @@ def test_the_first_candidate_is_the_greedy_answer_under_the_recipe(client):
     assert result.score == pytest.approx(greedy.score, abs=1e-5)
     assert (result.samples, result.tokens_spent) == ([1] * 24, greedy.n_tokens.tolist())
     assert result.answer == [
-        None if cut else text.strip() for text, cut in zip(greedy.generated, greedy.hit_cap, strict=True)
+        None if cut else text.strip() or None for text, cut in zip(greedy.generated, greedy.hit_cap, strict=True)
     ]
     assert result.warning is greedy.warning is None
 
@@ -97,7 +121,7 @@ def test_the_row_is_the_best_candidate_and_only_cut_off_ones_abstain(client, qui
     before = service.stats().generated_tokens
     result = client.answer(QUESTIONS, "quiz", seed=1, return_token_ids=True, layers=[1])
     wait_until(lambda: service.stats().generated_tokens - before == sum(result.tokens_spent), 5)
-    assert [answer is None for answer in result.answer] == result.hit_cap.tolist()
+    assert [reason == "cut_off" for reason in result.reason] == result.hit_cap.tolist()
     assert result.hit_cap.sum() < client.generate(PROMPTS, **ASKED).hit_cap.sum()
     again = client.embed([[*a, *b] for a, b in zip(result.prompt_token_ids, result.token_ids, strict=True)], layers=[1])
     assert np.abs(result.hidden_by_layer[1] - again.hidden_by_layer[1]).max() < 1e-4
@@ -141,43 +165,137 @@ def test_a_system_prompt_and_chat_are_part_of_the_recipe(client):
     assert result.prompt_token_ids == by_hand.prompt_token_ids
     assert result.warning is by_hand.warning is None
     assert client.answer([messages[0], {"role": "user", "content": QUESTIONS[0]}], "chatty").warning is None
-    assert "system_prompt is unset" in client.generate(PROMPTS[0], verifier="chatty", max_new_tokens=3).warning
+
+
+@pytest.mark.parametrize("name", ["quiz", "chatty"])
+def test_a_recipe_fills_what_a_scored_request_leaves_unset(client, name):
+    bare, wrapped = (client.generate(each, verifier=name, return_token_ids=True) for each in (QUESTIONS, PROMPTS))
+    decided = client.answer(QUESTIONS, name, n=1, return_token_ids=True)
+    assert bare.prompt_token_ids == wrapped.prompt_token_ids == decided.prompt_token_ids
+    assert bare.generated == decided.generated
+    assert bare.score == pytest.approx(decided.score, abs=1e-4)
+    assert bare.warning is wrapped.warning is None
 
 
 @pytest.mark.parametrize(
-    ("inputs", "changes", "named"),
+    ("inputs", "changes", "named", "is_scored"),
     [
-        ([PROMPTS[0], QUESTIONS[0]], {}, "an input is not inside the prompt_template"),
-        (PROMPTS[0], {"chat": None}, "chat is true, and the recipe's is false"),
-        ([{"role": "user", "content": PROMPTS[0]}], {}, "chat is true"),
-        (PROMPTS[0], {"stop": None}, 'stop is unset, and the recipe\'s is ["\\n"]'),
-        (PROMPTS[0], {"max_new_tokens": 9}, "max_new_tokens is 9, and the recipe's is 3"),
-        (PROMPTS[0], {"temperature": 1.5}, "temperature is 1.5, and the recipe's is 0.8"),
-        (PROMPTS[0], {"frequency_penalty": -1}, "frequency_penalty is -1.0, and the recipe's is unset"),
-        (PROMPTS[0], {"mode": "embed"}, "it was trained on generated answers, and these are texts"),
+        ([[5, 6, 7]], {}, "an input is not inside the prompt_template", False),
+        (PROMPTS[0], {"chat": True}, "chat is true, and the recipe's is false", False),
+        ([SYSTEM, {"role": "user", "content": "Who?"}], {}, "chat is true", False),
+        (PROMPTS[0], {"stop": []}, 'stop is unset, and the recipe\'s is ["\\n"]', False),
+        (PROMPTS[0], {"add_special_tokens": False}, "add_special_tokens is false", False),
+        (PROMPTS[0], {"mode": "embed"}, "it was trained on generated answers, and these are texts", False),
+        (PROMPTS[0], {"max_new_tokens": 9}, "max_new_tokens is 9, and the recipe's is 3", True),
+        (PROMPTS[0], {"temperature": 1.5}, "temperature is 1.5, and the recipe's is 0.8", True),
+        (PROMPTS[0], {"frequency_penalty": -1}, "frequency_penalty is -1.0, and the recipe's is unset", True),
+        (PROMPTS[0], {"mode": "embed", "answers": ["Lima"]}, "only this model's own answers", True),
     ],
 )
-def test_a_warning_names_each_departure_and_no_other(client, inputs, changes, named):
-    warning = client.predict({"inputs": inputs, "parameters": ASKED | changes})["warning"]
-    assert named in warning
-    assert ";" not in warning
+def test_a_departure_is_named_and_one_that_changes_the_states_gets_no_score(client, inputs, changes, named, is_scored):
+    ending = {} if "mode" in changes else {"logit_bias": {END: 100}}
+    reply = client.predict({"inputs": inputs, "parameters": ASKED | changes | ending})
+    assert named in reply["warning"]
+    assert (reply["score"] != [None], reply["best"] != [None]) == (is_scored, is_scored)
+
+
+def test_nothing_is_picked_by_a_score_that_cannot_be_given(client):
+    with pytest.raises(InvalidInput, match=r"best_of: needs scores.*chat is true"):
+        client.generate("Who?", verifier="quiz", chat=True, best_of=2)
 
 
 def test_what_changes_no_score_gets_no_warning(client):
     ids = client.generate(PROMPTS[0], **ASKED, return_token_ids=True).prompt_token_ids
     assert client.generate(ids, **ASKED, n=2, temperature=0.8, top_p=1, top_k=-1, layers=[1]).warning is None
-    assert client.embed(PROMPTS[0], answers="Lima", chat=False, verifier="quiz").warning is None
+    assert client.embed(QUESTIONS[0], answers=[[7, END]], verifier="quiz").warning is None
     plain = client.generate("Hi", verifier="plain", max_new_tokens=2)
     assert plain.warning is plain.unfamiliar is None
 
 
-def test_answer_mode_says_when_the_guarantee_does_not_hold(client):
-    assert "guaranteed only at n 4" in client.answer("Who?", "quiz", 0.8, n=2).warning
-    cut = client.answer("Who?", "quiz", 0.8, max_new_tokens=0)
-    assert (cut.answer, cut.samples) == ([None], [4])
-    assert "max_new_tokens" in cut.warning
-    assert "guaranteed only under the recipe" in cut.warning
-    assert "takes bare questions" in client.answer(PROMPTS[0], "quiz").warning
+def test_with_an_accuracy_every_option_that_shapes_an_answer_is_refused_by_name(client):
+    assert DEPARTING.keys() == Conditions.model_fields.keys() - {"max_new_tokens", "max_length"}
+    for name, value in DEPARTING.items():
+        named = {"do_sample": "temperature", "prune_horizon": "prune"}.get(name, name)
+        more = {"prune": True} if name == "prune_horizon" else {}
+        with pytest.raises(InvalidInput, match=rf"^parameters\.{named}: .*only under the recipe"):
+            client.answer("Who?", "quiz", 0.8, **{name: value}, **more)
+
+
+def test_the_recipes_own_values_are_no_departure(client):
+    spelt = {"n": 4, "temperature": 0.8, "top_p": 1, "top_k": -1, "stop": "\n", "chat": False, "prune": False}
+    plain = client.answer(QUESTIONS, "quiz", 0.8, seed=1)
+    for same in (
+        client.answer(QUESTIONS, "quiz", 0.8, seed=1, max_new_tokens=500, add_generation_prompt=True, **spelt),
+        client.answer(PROMPTS, "quiz", 0.8, seed=1),
+        client.answer([{"Question": each} for each in QUESTIONS], "quiz", 0.8, seed=1),
+        client.answer([[{"role": "user", "content": each}] for each in QUESTIONS], "quiz", 0.8, seed=1),
+    ):
+        assert (same.answer, same.reason, same.warning) == (plain.answer, plain.reason, None)
+
+
+def test_with_no_accuracy_another_draw_is_served_and_another_prompt_is_not(client):
+    assert "top_k is 2, and the recipe's is unset" in client.answer("Who?", "quiz", top_k=2).warning
+    with pytest.raises(InvalidInput, match=r"parameters\.chat"):
+        client.answer("Who?", "quiz", chat=True)
+
+
+def test_a_lower_cap_cuts_the_text_after_the_decision(client):
+    whole, cut = (client.answer(QUESTIONS, "quiz", 0.8, seed=1, **cap) for cap in ({}, {"max_new_tokens": 1}))
+    assert (cut.samples, cut.generated) == (whole.samples, whole.generated)
+    assert cut.confidence == pytest.approx(whole.confidence, abs=1e-4)
+    changed = [at for at in range(24) if cut.answer[at] != whole.answer[at]]
+    assert changed
+    for at in changed:
+        assert whole.answer[at].startswith(cut.answer[at] or "")
+        assert cut.hit_cap[at] if cut.answer[at] else cut.reason[at] == "cut_off"
+
+
+def test_fields_and_conversations_are_rendered_as_the_recipe_says(client, service):
+    def prompt(asked, name):
+        return service.text.decode(client.answer(asked, name, 0.8, return_token_ids=True).prompt_token_ids[0])
+
+    filled = "A {cat} sat.\nQ: Who?\nA:"
+    assert prompt({"question": "Who?", "context": "A {cat} sat."}, "reading").endswith(filled)
+    assert prompt(filled, "reading") == prompt([{"question": "Who?", "CONTEXT": "A {cat} sat."}], "reading")
+    turns = [SYSTEM, {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    by_hand = service.text.render([*turns, {"role": "user", "content": "Q: Who?\nA:"}], True)
+    assert prompt([*turns, {"role": "user", "content": "Who?"}], "talking") == by_hand
+
+
+def test_an_accuracy_is_neither_offered_nor_served_in_another_precision(http, client):
+    assert http.get("/verifiers/coarse").json()["accuracies"] == []
+    with pytest.raises(InvalidInput, match=r"accuracy: .*bfloat16 states.*--dtype bfloat16"):
+        client.answer("Who?", "coarse", 0.8)
+    assert "bfloat16" in client.answer("Who?", "coarse").warning
+
+
+def test_auto_is_the_precision_of_the_models_verifiers(service, quiz, tmp_path):
+    replace(quiz, dtype="float16").save(tmp_path / "verifiers" / "quiz")
+    replace(quiz, model="another").save(tmp_path / "verifiers" / "other")
+    with service_on(service.settings.model, data_dir=tmp_path, dtype="auto", kernels="torch") as own:
+        assert own.info()["dtype"] == "float16"
+
+
+def test_a_question_goes_on_while_another_still_writes(service, quiz, monkeypatch):
+    submit, late, requests = service._engine.submit, [], []
+
+    def holding_back_the_first_row(request, listener):
+        def listen(events):
+            late.extend(partial(listener, [each]) for each in events if each.row == 0)
+            listener([each for each in events if each.row != 0])
+
+        requests.append(request)
+        submit(request, listen if len(requests) == 1 else listener)
+
+    expected = ask(service, QUESTIONS, mode="answer", verifier="quiz", seed=1)
+    monkeypatch.setattr(service._engine, "submit", holding_back_the_first_row)
+    body = {"inputs": QUESTIONS, "parameters": {"mode": "answer", "verifier": "quiz", "seed": 1}}
+    call = service.submit(parse(PredictRequest, body))
+    wait_until(lambda: call.generated_tokens == sum(expected["tokens_spent"][1:]))
+    for hear in late:
+        hear()
+    assert call.reply()["answer"] == expected["answer"]
+    call.release()
 
 
 @pytest.mark.parametrize(
@@ -187,13 +305,21 @@ def test_answer_mode_says_when_the_guarantee_does_not_hold(client):
         ("Who?", {"accuracy": 1}, "No number of questions"),
         ("Who?", {"accuracy": 80}, "accuracy: Input should be less than or equal to 1"),
         ("Who?", {"verifier": None}, "needs a verifier"),
-        ("Who?", {"verifier": "plain"}, "plain has no recipe.*train it again"),
+        ("Who?", {"verifier": "plain"}, "has no recipe.*train it again"),
         ("Who?", {"mode": "generate", "accuracy": 0.8}, 'accuracy needs "mode": "answer"'),
-        ("Who?", {"best_of": 2}, "not best_of"),
+        ("Who?", {"best_of": 2}, 'best_of needs "mode": "generate"'),
         ("Who?", {"n": 10**6}, "max_n"),
         ("Who?", {"seed": [1, 2]}, "seed: 2 given for 1 inputs"),
         (["Who?", " "], {}, r"inputs\[1\]: the question is empty"),
         ([[5, 6]], {}, "not token ids"),
+        ([SYSTEM, {"role": "user", "content": "Who?"}], {}, "inputs: .*system prompt.*whole conversations"),
+        ([SYSTEM, {"role": "user", "content": "Who?"}], {"verifier": "chatty"}, "another system prompt"),
+        ("Who?", {"verifier": "talking"}, "lacks a system prompt"),
+        ("Who?", {"verifier": "reading"}, "needs the field context"),
+        ([{"question": "Who?", "context": "x"}], {}, r"inputs\[0\]: .*no place for the field context"),
+        ({"question": "Who?"}, {"mode": "generate", "verifier": None}, "fields needs a verifier"),
+        ("Who?", {"mode": "check", "answers": ["Me"]}, "cannot check another's"),
+        ("Who?", {"fallback": "big"}, "fallback: no upstream is named 'big'"),
         (["Who?", "x" * 10**5], {}, r"inputs\[1\]: .*no room"),
     ],
 )
@@ -232,54 +358,3 @@ def test_verifiers_need_the_inference_key(service):
     with served(settings, service) as http:
         assert [http.get(path).status_code for path in ("/verifiers", "/verifiers/quiz")] == [401, 401]
         assert http.get("/verifiers", headers={"Authorization": "Bearer key"}).status_code == 200
-
-
-def test_the_command_answers_a_file_in_order(http, client, tmp_path, monkeypatch):
-    monkeypatch.setattr("lasttoken.cli.answer.QUESTIONS_PER_REQUEST", 5)
-    expected = client.answer(QUESTIONS, "quiz", 0.8, seed=0).answer
-    (tmp_path / "q.csv").write_text(
-        "ID;Question\r\n" + "".join(f"q{at};{each}\r\n" for at, each in enumerate(QUESTIONS))
-    )
-    (tmp_path / "q.txt").write_text("\n\n".join(QUESTIONS))
-    flags = ["--verifier", "quiz", "--accuracy", "0.8", "--url", http.url]
-    for name in ("q.txt", "q.csv"):
-        run = CliRunner().invoke(commands, ["answer", str(tmp_path / name), *flags], catch_exceptions=False)
-        lines = list(map(json.loads, run.stdout.splitlines()))
-        assert [(each["question"], each["answer"]) for each in lines] == list(zip(QUESTIONS, expected, strict=True))
-        assert f"Answered {24 - expected.count(None)} of 24" in run.stderr
-    assert lines[7]["id"] == "q7"
-    (tmp_path / "q.txt").write_text("Who?\n" * 7 + "x" * 10**5)
-    with pytest.raises(InvalidInput, match=r"q\.txt, line 8: .*no room"):
-        CliRunner().invoke(commands, ["answer", str(tmp_path / "q.txt"), *flags], catch_exceptions=False)
-
-
-def test_an_openai_application_gains_it_by_its_model_name(http, client):
-    app = openai.OpenAI(base_url=f"{http.url}/v1", api_key="none", max_retries=0)
-    native = client.answer(QUESTIONS, "quiz", 0.8, seed=[7] * 24)
-    habits = {"model": "answer:quiz@0.8", "seed": 7, "temperature": 1.3, "max_tokens": 500}
-    history = [{"role": "system", "content": "Be kind."}]
-    for at in (native.answer.index(None), next(at for at, each in enumerate(native.answer) if each)):
-        answer, refusal = native.answer[at], None if native.answer[at] else "I don't know."
-        history.append({"role": "user", "content": QUESTIONS[at]})
-        reply = app.chat.completions.create(messages=history, **habits)
-        assert (reply.choices[0].message.content, reply.choices[0].message.refusal) == (answer, refusal)
-        assert (reply.model, reply.usage.completion_tokens) == (habits["model"], native.tokens_spent[at])
-        assert "temperature had no effect" in reply.warning
-        assert "left out earlier messages" in reply.warning
-        (chunk,) = app.chat.completions.create(messages=history, stream=True, **habits)
-        assert (chunk.choices[0].delta.content, chunk.choices[0].delta.refusal) == (answer, refusal)
-        choice = app.completions.create(prompt=QUESTIONS[at], **habits).choices[0]
-        assert (choice.text, choice.refusal, choice.samples) == (answer or "", refusal, native.samples[at])
-        history.append(reply.choices[0].message)
-
-    assert {"answer:quiz", "answer:quiz@0.8"} < {each.id for each in app.models.list()}
-    assert app.models.retrieve("answer:quiz@0.8").id == "answer:quiz@0.8"
-    for changes, cause in [
-        ({"model": "answer:quiz@high"}, "no accuracy"),
-        ({"model": "answer:quiz@0.99"}, "at most 0.81"),
-        ({"model": "answer:absent"}, "No verifier is named"),
-        ({"n": 2}, "n: not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format: not supported"),
-    ]:
-        with pytest.raises(openai.APIStatusError, match=cause):
-            app.chat.completions.create(messages=history[:2], **habits | changes)

@@ -37,7 +37,7 @@ def under(schema):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("options")
-    with service_on(save_tiny(folder / "model", "llama"), data_dir=folder, compiled=False) as service:
+    with service_on(save_tiny(folder / "model", "llama"), data_dir=folder, kernels="torch") as service:
         yield service
 
 

@@ -8,16 +8,19 @@ import openai
 import pytest
 
 from lasttoken import Client, StateStore, Verifier, train_verifier
-from lasttoken.answer.policy import Candidate, Policy
+from lasttoken.answer.candidate import Candidate
+from lasttoken.answer.horizon import Trace, spent
+from lasttoken.answer.policy import Policy
+from lasttoken.answer.pruning import Pruning
 from lasttoken.answer.replay import Episode, replay
-from lasttoken.api.request import PredictRequest
+from lasttoken.api.request import input_seeds
 from lasttoken.client.stored import states_of
 from lasttoken.core.errors import InvalidInput
-from lasttoken.core.strict import parse
-from lasttoken.service.asking import Asking
+from lasttoken.data.question import Question
+from lasttoken.grading.grader import Grader
+from lasttoken.model.reasoning import answer_of
+from lasttoken.service.deciding import _DRAW_STRIDE
 from lasttoken.store.writer import StoreWriter
-from lasttoken.verifier.fit.horizon import Trace, spent
-from lasttoken.verifier.pruning import Pruning
 from lasttoken.verifier.recipe import Recipe
 from lasttoken.verifier.running import RunningHead
 from tests.server.serving import events, served
@@ -26,7 +29,7 @@ from tests.support.services import ask, service_on
 from tests.support.stock import Stock
 from tests.support.stores import sample
 
-RECIPE = Recipe(chat=False, n=4, temperature=1, max_new_tokens=24)
+RECIPE = Recipe(grading="contains", chat=False, n=4, temperature=1, max_new_tokens=24)
 DRAW = {"chat": False, "n": 4, "temperature": 1, "max_new_tokens": 24, "seed": 5}
 SCORED = DRAW | {"verifier": "live", "token_scores": True}
 PRUNED = SCORED | {"prune": True, "prune_horizon": 10}
@@ -42,7 +45,7 @@ def plant(model):
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("running")
     model = save_tiny(folder / "model", "llama", edit=plant, eos_token_id=[END, *range(240, 260)])
-    with service_on(model, data_dir=folder, compiled=False) as service:
+    with service_on(model, data_dir=folder, kernels="torch") as service:
         yield service
 
 
@@ -185,13 +188,12 @@ def test_answer_mode_prunes_as_its_replay_does(service, live):
     assert sum(reply["tokens_spent"]) < sum(unpruned["tokens_spent"])
     assert "pruned" not in reply["finish_reason"]
 
-    whole = parse(PredictRequest, {"inputs": FEW, "parameters": asked | {"prune": False, "token_scores": True}})
-    asking = Asking(whole, replace(live, policy=policy), service.text)
-    rounds = [service.submit(asking.round(number, range(6))).reply() for number in range(3)]
+    seeds = [[(seed + number * _DRAW_STRIDE) % 2**64 for seed in input_seeds(2, 6)] for number in range(3)]
+    rounds = [ask(service, FEW, **SCORED | {"n": 1, "seed": each}) for each in seeds]
     episodes = []
     for question in range(6):
         own = [trace for each in rounds for trace in traces(each, question, 1)]
-        forms = [RECIPE.form(each["generated"][question]) for each in rounds]
+        forms = [Grader("contains").key(answer_of(each["generated"][question]), Question("")) for each in rounds]
         scores = [each.scores[-1] if each.finished else None for each in own]
         candidates = list(map(Candidate, forms, scores, [0] * 3, [each.length for each in own]))
         episodes.append(Episode(candidates, [False] * 3, traces=own))
@@ -223,7 +225,7 @@ def test_several_verifiers_score_as_each_does_alone(service, live):
     ("parameters", "cause"),
     [
         ({"prune": True}, "prune needs verifier"),
-        ({"verifier": "live", "prune": True, "mode": "embed"}, "embed mode"),
+        ({"verifier": "live", "prune": True, "mode": "embed"}, "prune needs"),
         ({"verifier": "live", "prune_horizon": 3}, "prune_horizon needs"),
         ({"verifier": "plain", "token_scores": True}, r"parameters\.token_scores: plain has no running head"),
         ({"verifier": "uncalibrated", "prune": True}, "set prune_horizon"),

@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module", params=["packed", "stock"])
 def service(request, model, tmp_path_factory):
     settings = {"max_batch_tokens": 24, "kv_cache_mb": 1, "data_dir": tmp_path_factory.mktemp("data")}
-    with service_on(model, runner=request.param, compiled=False, **settings) as service:
+    with service_on(model, runner=request.param, kernels="torch", **settings) as service:
         yield service
 
 

@@ -54,7 +54,7 @@ def test_an_input_is_never_cut_silently(endless):
 
 
 def test_truncate_keeps_the_end_of_a_prompt(endless):
-    assert ask(endless, "b" * 10**6 + "xyz", chat=False, truncate=3)["prompt_token_ids"] == [ids("xyz")]
+    assert ask(endless, "b" * 10**6 + "xyz", chat=False, truncate=3)["prompt_token_ids"] == [[0, *ids("yz")]]
 
 
 def test_n_counts_at_temperature_zero_and_rows_are_grouped_by_prompt(smol):

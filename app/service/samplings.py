@@ -1,5 +1,6 @@
 """A request's sampling options, checked against the model and put in the engine's terms."""
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 
 from ..api.request import Parameters
@@ -7,7 +8,7 @@ from ..api.sampling import Options
 from ..core.errors import InvalidInput
 from ..engine.sampling import Sampling
 from ..model.grammar import Grammar
-from ..model.responses import PROMPT_END_TOKENS, awaited_marker
+from ..model.reasoning import PROMPT_END_TOKENS
 from ..model.text import TextCodec
 
 _NOT_WITH_A_SCHEMA = ("ignore_eos", "continue_final_message")
@@ -16,10 +17,12 @@ _NOT_WITH_A_SCHEMA = ("ignore_eos", "continue_final_message")
 class Samplings:
     """The `Sampling` of each prompt of one request. What they share, a compiled schema above all, is made once."""
 
-    def __init__(self, parameters: Parameters, codec: TextCodec) -> None:
-        self._codec = codec
+    def __init__(
+        self, parameters: Parameters, codec: TextCodec, json_after: str | None, check_caller: Callable[[], None]
+    ) -> None:
+        self._codec, self._json_after, self._check_caller = codec, json_after, check_caller
         self._schema = parameters.answer_schema
-        self._grammars: dict[str | None, Grammar] = {}
+        self.grammars: dict[str | None, Grammar] = {}
         given = {each.name: value for each in fields(Options) if (value := getattr(parameters, each.name)) is not None}
         given |= {"temperature": parameters.sampling_temperature, "stop": tuple(parameters.stop)}
         more_ends = parameters.stop_token_ids or []
@@ -47,7 +50,9 @@ class Samplings:
     def _grammar(self, prompt: list[int]) -> Grammar | None:
         if self._schema is None:
             return None
-        marker = awaited_marker(self._codec.decode_known(prompt[-PROMPT_END_TOKENS:]), self._codec.responses.markers)
-        if marker not in self._grammars:
-            self._grammars[marker] = Grammar(self._codec.grammar_vocabulary, self._schema, marker)
-        return self._grammars[marker]
+        marker = self._codec.responses.markers.awaited(self._codec.decode_known(prompt[-PROMPT_END_TOKENS:]))
+        if marker not in self.grammars:
+            self.grammars[marker] = Grammar(
+                self._codec.grammar_vocabulary, self._schema, marker, self._json_after, self._check_caller
+            )
+        return self.grammars[marker]

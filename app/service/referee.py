@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from ..answer.pruning import Pruning
 from ..engine.protocol import NewToken, RowEnd
-from ..verifier.pruning import Pruning
 from .scoring import RowScores
 
 
@@ -21,12 +21,13 @@ class Referee:
         rival: float,
         scores: Mapping[int, RowScores],
         tokens: Sequence[Sequence[NewToken]],
-        ends: dict[int, RowEnd],
+        ends: Mapping[int, RowEnd],
+        on_end: Callable[[RowEnd], None],
     ) -> None:
         self._rule = rule
         self._best = rival  # of the answers that ended well
         self._scores, self._tokens = scores, tokens  # by row
-        self._ends = ends  # gains each end that has been judged
+        self._ends, self._on_end = ends, on_end  # for each end that has been judged
         self._unjudged: dict[int, RowEnd] = {}
         self._allowed: dict[int, int] = {}  # the tokens of each row that fell behind
         self._counted: set[int] = set()
@@ -66,5 +67,5 @@ class Referee:
         for row, end in list(self._unjudged.items()):
             in_time = len(self._tokens[row]) <= self._allowed.get(row, self._length + 1)
             if in_time or row in self._allowed:
-                self._ends[row] = end if in_time else replace(end, reason="pruned")
+                self._on_end(end if in_time else replace(end, reason="pruned"))
                 del self._unjudged[row]
