@@ -28,8 +28,10 @@ for command in ("--help", "serve --port 0", "tokenize --input-file a --model-id 
 
 @pytest.fixture
 def container(tmp_path, monkeypatch):
-    def enter(membership, files):
-        for name, content in {"membership": membership, **files}.items():
+    def enter(membership="0::/\n", files=None, cores=64):
+        monkeypatch.setattr("joblib.cpu_count", lambda: cores)
+        monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda *_: None)
+        for name, content in {"membership": membership, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(content)
         monkeypatch.setattr(system, "_CGROUPS", tmp_path)
@@ -40,23 +42,10 @@ def container(tmp_path, monkeypatch):
     return enter
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/\n", {"cpu.max": "200000 100000\n"}, 2),
-        ("0::/\n", {"cpu.max": "max 100000\n"}, 64),
-        ("0::/\n", {"cpu.max": "10000 100000\n"}, 1),
-        ("0::/\n", {"cpu.max": "9900000 100000\n"}, 64),
-        (V2, {"pod/container/cpu.max": "800000 100000\n", "pod/cpu.max": "250000 100000\n"}, 3),
-        (V1, {"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "50000\n"}, 4),
-        (V1, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
-        (V1, {}, 64),
-    ],
-)
-def test_cores_and_threads_follow_the_tightest_quota(container, membership, files, cores):
-    container(membership, files)
+@pytest.mark.parametrize("cores", [2, 64])
+def test_threads_follow_the_quota(container, cores):
+    container(cores=cores)
     system.prepare_threads()
-    assert system.usable_cores() == cores
     assert os.environ.get("OMP_NUM_THREADS") == (str(cores) if cores < 64 else None)
 
 
@@ -74,7 +63,7 @@ def test_the_memory_limit(container, membership, files, limit):
 
 
 def test_what_the_operator_has_set_stays_unless_threads_is_given(container):
-    container("0::/\n", {"cpu.max": "400000 100000\n"})
+    container(cores=4)
     os.environ.update(chosen := {"OMP_NUM_THREADS": "3", "OMP_WAIT_POLICY": "ACTIVE"})
     system.prepare_threads()
     assert os.environ == chosen
@@ -83,7 +72,7 @@ def test_what_the_operator_has_set_stays_unless_threads_is_given(container):
 
 
 def test_torch_follows_the_quota_and_the_setting_though_it_has_loaded(container, monkeypatch):
-    container("0::/\n", {"cpu.max": "300000 100000\n"})
+    container(cores=3)
     chosen = []
     monkeypatch.setattr(hardware.torch, "get_num_threads", lambda: 32)
     monkeypatch.setattr(hardware.torch, "set_num_threads", chosen.append)

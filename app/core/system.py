@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import math
 import os
 import signal
 from collections.abc import Iterator
@@ -20,21 +19,13 @@ _STARTING_THRESHOLD = 500_000
 
 def usable_cores() -> int:
     """Those that the process may run on, or as many as its CPU quota pays for."""
-    return min(_allowed_cores(), cpu_quota() or _allowed_cores())
+    from joblib import cpu_count
 
-
-def cpu_quota() -> int | None:
-    """In cores, rounded up."""
-    shares = []
-    for folder in _cgroup_folders("cpu"):
-        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        if len(words) == 2 and words[0].isdigit():  # no quota reads "max" or "-1"
-            shares.append(math.ceil(int(words[0]) / int(words[1])))
-    return min(shares, default=None)
+    return cpu_count()
 
 
 def memory_limit() -> int | None:
-    files = (folder / name for folder in _cgroup_folders("memory") for name in ("memory.max", "memory.limit_in_bytes"))
+    files = (folder / name for folder in _memory_cgroups() for name in ("memory.max", "memory.limit_in_bytes"))
     return min((int(word) for file in files for word in _words(file) if word.isdigit()), default=None)
 
 
@@ -45,8 +36,11 @@ def prepare_threads(threads: int | None = None) -> None:
             os.environ.setdefault(name, value)
     if threads:
         os.environ.update(OMP_NUM_THREADS=str(threads), RAYON_NUM_THREADS=str(threads))
-    elif usable_cores() < _allowed_cores():
-        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+    elif "OMP_NUM_THREADS" not in os.environ and usable_cores() < _allowed_cores():
+        from threadpoolctl import threadpool_limits
+
+        os.environ["OMP_NUM_THREADS"] = str(usable_cores())
+        threadpool_limits(usable_cores(), "blas")  # counting the cores has loaded numpy's
 
 
 @contextmanager
@@ -89,13 +83,13 @@ def _allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _cgroup_folders(controller: str) -> Iterator[Path]:
+def _memory_cgroups() -> Iterator[Path]:
     """The process's group and all above it, in versions 1 and 2. A container sees its own group as the top one."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                top, group = _CGROUPS / (controllers and controller), PurePosixPath(name.lstrip("/"))
+            if not controllers or "memory" in controllers.split(","):
+                top, group = _CGROUPS / (controllers and "memory"), PurePosixPath(name.lstrip("/"))
                 yield from (top / each for each in (group, *group.parents))
 
 

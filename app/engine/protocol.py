@@ -3,6 +3,7 @@
 A position counts a row's tokens from 0, through its prompt and on through its answer.
 """
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -10,8 +11,10 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import LasttokenError
+from ..core.errors import LasttokenError, StepFailed
 from .sampling import Sampling
+
+logger = logging.getLogger(__name__)
 
 # Layers are numbered as transformers' `hidden_states`. This one is the last layer before the final norm.
 BEFORE_NORM = -1
@@ -106,7 +109,20 @@ class Failure:
 
 Event = NewToken | Readings | RowEnd | Failure
 # Called on a thread of the engine, one call at a time for a request, so it must be quick.
+# If it raises, the request ends, and it is called once more, with a `Failure`.
 Listener = Callable[[Sequence[Event]], None]
+
+
+def listener_failure(listener: Listener, events: Sequence[Event]) -> Failure | None:
+    """Tells the listener. Returns what to tell it next, if it has raised."""
+    try:
+        listener(events)
+    except LasttokenError as error:
+        return Failure(error)
+    except Exception as error:
+        logger.exception("A listener failed")
+        return Failure(StepFailed(f"The model's output could not be read: {type(error).__name__}: {error}"))
+    return None
 
 
 @dataclass(frozen=True)
@@ -114,7 +130,7 @@ class EngineFacts:
     """What the model is, and how it is run."""
 
     device: str
-    dtype: str
+    dtype: str  # with whatever else an engine rounds as it serves, as in bfloat16+fp8-kv
     runner: str
     runner_reason: str
     kernels: str

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parents[1]
 _CODE = ("model", "engine", "service/model.py")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "numba", "llvmlite")
+_CPU_VARIABLES = ("NUMBA_CPU", "LASTTOKEN_AMX")
 
 
 class Notes:
@@ -27,7 +28,7 @@ class Notes:
         """`subject` is the model and its options, and `files` tells that model's versions apart."""
         self._stem = Path(constants.HF_ASSETS_CACHE, "lasttoken", _digest(subject)[:32])
         code = [path for part in _CODE for path in (_PACKAGE / part, *sorted((_PACKAGE / part).rglob("*.py")))]
-        overrides = sorted((name, value) for name, value in os.environ.items() if name.startswith("NUMBA_CPU"))
+        overrides = sorted((name, value) for name, value in os.environ.items() if name.startswith(_CPU_VARIABLES))
         self._conditions = _digest(
             files,
             [path.read_bytes() for path in code if path.is_file()],

@@ -23,7 +23,7 @@ STOCK = {"long_rope"}
 RECURRENT = {"hybrid", "lean_hybrid", "hybrid_moe"}
 CASES = [
     *((name, {}) for name in (SMOL, GPT2, *TINY)),
-    *((name, {"compiled": False}) for name in ("mistral", "hybrid")),
+    *((name, {"kernels": "torch"}) for name in ("mistral", "hybrid")),
     *((name, {"runner": "stock"}) for name in ("gemma2", "hybrid")),
 ]
 
@@ -52,7 +52,7 @@ def test_the_runner_follows_the_layers(case):
     name, settings, service, _ = case
     stock = name in STOCK or "runner" in settings
     compiled = "lean" if name in LEAN else "compiled"
-    kernels = "torch" if stock or "compiled" in settings or not cpu_has("avx2") else compiled
+    kernels = "torch" if stock or "kernels" in settings or not cpu_has("avx2") else compiled
     assert (service.info()["runner"], service.info()["kernels"]) == ("stock" if stock else "packed", kernels)
 
 
@@ -152,16 +152,13 @@ def test_large_states_are_exact_relative_to_their_size(tmp_path):
     assert_exact_states(reply, Stock.of(path), 1e-5 * np.abs(reply["hidden"]).max())
 
 
-@pytest.mark.slow
 def test_float32_weights_that_would_not_survive_sixteen_bits_are_kept_whole(tmp_path):
     path = save_tiny(tmp_path, "llama", edit=lambda model: model.model.layers[1].mlp.up_proj.weight.mul_(1.003))
     with service_on(path) as service:
         assert_exact_states(ask(service, prompts(3, seed=5), max_new_tokens=4), Stock.of(path), 2e-5)
 
 
-@pytest.mark.parametrize(
-    "name", [*(pytest.param(each, marks=pytest.mark.slow) for each in (SMOL, "lean_hybrid")), "hybrid_moe"]
-)
+@pytest.mark.parametrize("name", [SMOL, "lean_hybrid", "hybrid_moe"])
 def test_bfloat16_stays_packed_and_is_no_worse_than_stock_bfloat16(name, tmp_path):
     # Every expert runs: in so small a model, a rounding that picks another one moves stock's own states by a third.
     path = save_tiny(tmp_path, name, num_experts_per_tok=4) if name in TINY else name

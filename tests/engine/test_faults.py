@@ -1,6 +1,8 @@
 """A fault stays with the requests that met it."""
 
 import threading
+import time
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -8,13 +10,18 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from lasttoken.api.request import Parameters, PredictRequest
 from lasttoken.core.errors import Cancelled, LoadFailed, NonFiniteOutput, Overloaded, StepFailed, Unavailable
+from lasttoken.engine.local import engine
+from lasttoken.engine.local.build import EngineOptions, build_engine
 from lasttoken.engine.local.kernels.torch.attention import TorchStore
 from lasttoken.engine.local.runners.forward import Forward
 from lasttoken.engine.local.runners.packed import PackedRunner
 from lasttoken.engine.local.runners.stock import StockRunner
 from lasttoken.engine.local.scheduling.scheduler import Scheduler
+from lasttoken.engine.protocol import Failure, Prompt, Request
+from lasttoken.engine.sampling import Sampling
+from lasttoken.model.loading import Checkpoint, ModelSource
 from tests.support.models import VOCABULARY, save_tiny
-from tests.support.services import ask, assert_exact_states, service_on
+from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
 
 POISON = 77
@@ -40,7 +47,7 @@ def hold(service):
     return call, release
 
 
-@pytest.mark.parametrize("settings", [{}, {"compiled": False}, {"runner": "stock"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"kernels": "torch"}, {"runner": "stock"}], ids=str)
 def test_a_non_finite_state_is_an_error_for_its_own_request_alone(model, settings):
     with service_on(model, **settings) as service:
         first, release = hold(service)
@@ -72,6 +79,81 @@ def test_a_failed_step_fails_its_requests_and_leaves_nothing_half_written(model,
         with pytest.raises(StepFailed, match="device lost"):
             failed.reply()
         assert_exact_states(waiting.reply(), Stock.of(model))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "hybrid"])
+@pytest.mark.parametrize(("runner", "kind"), [("packed", PackedRunner), ("stock", StockRunner)])
+def test_a_fault_in_a_shared_step_fails_only_the_request_that_causes_it(name, runner, kind, tmp_path, monkeypatch):
+    path, sizes = save_tiny(tmp_path, name), []
+    with service_on(path, kernels="torch", runner=runner, max_batch_tokens=64) as service:
+        run = kind.run
+
+        def fails_late(runner, step):
+            sizes.append(len(step.chunks))
+            output = run(runner, step)  # the stores are written by then
+            if any(POISON in chunk.sequence.prompt and len(chunk.sequence.output) == 2 for chunk in step.chunks):
+                raise IndexError("out of range")
+            return output
+
+        monkeypatch.setattr(kind, "run", fails_late)
+        first, release = hold(service)
+        greedy = {"max_new_tokens": 12, "ignore_eos": True}
+        good = [service.submit(request([*PROMPT, token], **greedy)) for token in (10, 11)]
+        good.append(service.submit(request(PROMPT, n=3, temperature=1, seed=0, **greedy)))
+        bad = service.submit(request([*PROMPT, POISON], **greedy))
+        first.cancel()
+        release.set()
+        with pytest.raises(StepFailed, match="out of range"):
+            bad.reply()
+        for call in good:
+            assert set(call.reply()["n_tokens"]) == {12}
+            assert_exact_states(call.reply(), Stock.of(path))
+        assert_greedy(good[0].reply(), Stock.of(path))
+        assert max(sizes[-8:]) > 3, "they share steps again"
+        service.check_health()
+
+
+def test_a_model_that_fails_on_everything_stops_the_engine(model, monkeypatch):
+    with service_on(model, kernels="torch") as service:
+        monkeypatch.setattr(PackedRunner, "run", lambda *_: 1 / 0)
+        with pytest.raises(StepFailed):
+            ask(service, [PROMPT])
+        with pytest.raises(Unavailable, match="division by zero"):
+            for _ in range(500):
+                service.check_health()
+                time.sleep(0.01)
+
+
+def test_a_hung_step_fails_the_health_check_until_it_ends(model, monkeypatch):
+    with service_on(model, kernels="torch") as service:
+        call, release = hold(service)
+        service.check_health()
+        with monkeypatch.context() as patch, pytest.raises(Unavailable, match="in one step"):
+            patch.setattr(engine, "_STALL_SECONDS", -1000)
+            service.check_health()
+        call.cancel()
+        release.set()
+        assert_exact_states(ask(service, [PROMPT], max_new_tokens=1), Stock.of(model))
+
+
+@pytest.mark.parametrize("tokens", [0, 200], ids=["at its end", "midway"])
+def test_a_listener_that_raises_ends_its_request(model, tokens):
+    heard = SimpleQueue()
+
+    def listener(events):
+        heard.put(events[-1])
+        raise KeyError("no such row")
+
+    local = build_engine(
+        Checkpoint(ModelSource(model, dtype="float32", device="cpu")).load, EngineOptions(kernels="torch")
+    )
+    local.submit(Request((Prompt(tuple(PROMPT), Sampling(max_new_tokens=tokens)),)), listener)
+    first, last = heard.get(timeout=60), heard.get(timeout=60)
+    assert not isinstance(first, Failure) and "no such row" in str(last.error)
+    stats = local.stats()
+    assert (stats.steps, stats.open_requests, stats.running, stats.kv_used_tokens) == (1, 0, 0, 0)
+    local.check_health()
+    local.close()
 
 
 @pytest.mark.parametrize(("runner", "kind"), [("packed", PackedRunner), ("stock", StockRunner)])

@@ -22,6 +22,7 @@ from .speculation import Speculation
 
 # So many tokens take the compiled kernels as long to compute as 16-bit weights take to read.
 _FIXED_COST = {"bfloat16": 12, "float32": 5}
+_LEAN_SCORED_TOKENS = 256  # it keeps a step's logits in one array; the other runners give them in slices
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def _build(
     max_tokens = options.max_batch_tokens or (512 if facts.device == "cpu" else 4096)
     blocks, slots = store_sizes(choice.token_bytes, choice.state_bytes, facts.context, rows, options.kv_cache_mb)
     choice.runner.allocate(choice.spec, blocks, slots)
-    scheduler = Scheduler(max_tokens, rows, Memory(blocks, slots, paged=packed))
+    max_scored = _LEAN_SCORED_TOKENS if facts.kernels == "lean" else None
+    scheduler = Scheduler(max_tokens, rows, Memory(blocks, slots, paged=packed), max_scored)
     context = min(facts.context, scheduler.capacity_tokens) if packed else facts.context
     speculation = _speculation(choice, scheduler.memory, options.quantize == "int8") if options.speculate else None
     loop = Loop(scheduler, choice.runner, codec.decode_known if codec else None, speculation)

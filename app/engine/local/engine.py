@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,8 @@ from queue import SimpleQueue
 import torch
 
 from ...core.errors import Cancelled, StepFailed, Unavailable, one_line
-from ..protocol import EngineFacts, EngineStats, Failure, Listener, Request
+from ..protocol import EngineFacts, EngineStats, Failure, Listener, Prompt, Request, listener_failure
+from ..sampling import Sampling
 from .loop import Loop, News, StepFault
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,8 @@ _FIRST_WAIT, _LONGEST_WAIT = 4, 4096
 # On a CPU torch raises a plain RuntimeError, and so do some CUDA libraries.
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED|bad_alloc", re.I)
 _DEVICE_LOST = re.compile(r"CUDA error|Triton Error \[CUDA\]")
+_STALL_SECONDS, _STALL_SECONDS_PER_TOKEN = 120, 0.25  # a step that takes longer counts as hung, until it ends
+_CLOSING_SECONDS = 10
 
 
 class LocalEngine:
@@ -32,6 +36,8 @@ class LocalEngine:
         self._lock = threading.Lock()  # guards `_listeners` and `_stopped`
         self._listeners: dict[Request, Listener] = {}
         self._stopped: str | None = None
+        self._busy_since: float | None = None
+        self._probe: Request | None = None
         self._thread = threading.Thread(target=self._run, name="lasttoken-engine", daemon=True)
         self._thread.start()
 
@@ -54,6 +60,9 @@ class LocalEngine:
     def check_health(self) -> None:
         if self._stopped:
             raise Unavailable(self._stopped)
+        since, allowed = self._busy_since, _STALL_SECONDS + _STALL_SECONDS_PER_TOKEN * self._loop.step_tokens
+        if since and (seconds := time.monotonic() - since) > allowed:
+            raise Unavailable(f"The engine has been in one step for {seconds:.0f} s; restart the server")
 
     def clear_prefix_cache(self) -> None:
         self._inbox.put(self._loop.scheduler.memory.forget_prefixes)
@@ -61,7 +70,7 @@ class LocalEngine:
     def close(self) -> None:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(_CLOSING_SECONDS)
 
     def _run(self) -> None:
         cause = ""
@@ -81,7 +90,9 @@ class LocalEngine:
     def _read_inbox(self) -> bool:
         """Waits while there is nothing to compute. False once closed."""
         while not self._loop.groups or not self._inbox.empty():
+            self._busy_since = None
             message = self._inbox.get()
+            self._busy_since = time.monotonic()
             if message is None:
                 return False
             self._tell(message() or {})
@@ -89,7 +100,7 @@ class LocalEngine:
         return True
 
     def _step(self) -> None:
-        scheduler = self._loop.scheduler
+        scheduler, self._busy_since = self._loop.scheduler, time.monotonic()
         try:
             self._tell(self._loop.step())
         except StepFault as fault:
@@ -102,7 +113,8 @@ class LocalEngine:
             scheduler.max_tokens = min(self._full_budget, 2 * scheduler.max_tokens)
 
     def _recover(self, fault: StepFault) -> None:
-        """Out of memory halves the steps, and a lost device stops the engine. Other faults fail the step's requests."""
+        """Out of memory halves the steps, and a lost device stops the engine. Any other fault is tried again
+        with each request apart, and fails those that meet it alone. If even one token fails, the engine stops."""
         error, scheduler = fault.cause, self._loop.scheduler
         self._tell(fault.news)
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error)):
@@ -113,16 +125,27 @@ class LocalEngine:
                 return
         elif isinstance(error, torch.AcceleratorError) or _DEVICE_LOST.search(str(error)):
             raise error  # every later call on that device would fail too
-        logger.error("A step failed", exc_info=error)
-        for request in fault.requests:
-            failure = StepFailed(f"The model failed on this batch: {type(error).__name__}: {error}")
-            self._tell(self._loop.fail(request, failure))
+        if len(fault.requests) > 1:
+            logger.warning("A step failed, and its requests are tried apart: %s", one_line(error))
+            return
+        (request,) = fault.requests
+        if request is self._probe:
+            raise error
+        logger.error("A request's step failed", exc_info=error)
+        if self._probe not in self._loop.groups:
+            self._probe = Request((Prompt((0,), Sampling(max_new_tokens=1)),))
+            self._loop.add(self._probe)
+        failure = StepFailed(f"The model failed on this request: {type(error).__name__}: {error}")
+        self._tell(self._loop.fail(request, failure))
 
     def _tell(self, news: News) -> None:
         for request, events in news.items():
             with self._lock:
-                listener = self._listeners[request] if request in self._loop.groups else self._listeners.pop(request)
-            try:
-                listener(events)
-            except Exception:
-                logger.exception("A listener failed")
+                listener = self._listeners.get(request)
+                if request not in self._loop.groups:
+                    self._listeners.pop(request, None)
+            if listener and (failure := listener_failure(listener, events)):
+                self._loop.fail(request, failure.error)
+                with self._lock:
+                    self._listeners.pop(request, None)
+                listener_failure(listener, [failure])

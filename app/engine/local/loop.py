@@ -41,6 +41,7 @@ class Loop:
         self._runner = runner
         self._decode = decode
         self._speculation = speculation
+        self.step_tokens = 0  # of the step under way, or the last
         self._steering = Steering()
 
     def add(self, request: Request) -> None:
@@ -71,7 +72,7 @@ class Loop:
     def step(self) -> News:
         step, outcome = self.scheduler.schedule(), Outcome()
         drafted = self._speculation.drafted(step, self.scheduler.max_tokens) if self._speculation else step
-        kept = 0
+        kept, self.step_tokens = 0, drafted.tokens
         try:
             for part, output in token_by_token(drafted, self._runner.run(drafted)):
                 record(outcome, part, output, self._steering)
@@ -79,7 +80,7 @@ class Loop:
         except Exception as error:
             requests = {self._requests[self.scheduler.running[chunk.sequence]] for chunk in step.chunks}
             news = self._settle(step, outcome)
-            self.scheduler.start_again()
+            self.scheduler.start_again(step.chunks if len(requests) > 1 else ())
             self._take_stock()
             raise StepFault(error, news, requests, drafted.tokens) from None
         stats = self.stats

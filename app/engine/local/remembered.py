@@ -62,6 +62,8 @@ def recall(stored: Stored) -> Choice | None:
 
 def _signature(choice: Choice) -> str:
     """Of a short text's last state and its logprobs, which every matrix has a part in."""
+    from .kernels.cpu.matrix_unit import MODE  # which Linux grants to each process anew
+
     slots = _SLOTS if choice.state_bytes else 0
     choice.runner.allocate(choice.spec, _BLOCKS, slots)
     loop = Loop(Scheduler(_TOKENS, 1, Memory(_BLOCKS, slots, paged=True)), choice.runner)
@@ -73,6 +75,7 @@ def _signature(choice: Choice) -> str:
         events += loop.step().get(request, [])
     end = events[-1]
     assert isinstance(end, RowEnd), end
-    return sha256(
-        end.states[_TOKENS - 1][choice.facts.depth].tobytes() + repr(end.prompt_logprobs).encode()
-    ).hexdigest()
+    return (
+        MODE
+        + sha256(end.states[_TOKENS - 1][choice.facts.depth].tobytes() + repr(end.prompt_logprobs).encode()).hexdigest()
+    )

@@ -12,7 +12,7 @@ from functools import partial
 
 from ...core.errors import Cancelled, InvalidInput, LasttokenError, LoadFailed, StepFailed, Unavailable
 from ...model.text import TextCodec
-from ..protocol import EngineStats, Event, Failure, Listener, Request
+from ..protocol import EngineStats, Event, Failure, Listener, Request, listener_failure
 from .body import request_body
 from .description import Description
 from .link import Link
@@ -138,11 +138,12 @@ class VllmEngine:
     def _tell(self, request: Request, events: Sequence[Event], last: bool) -> None:
         with self._lock:
             listener = self._listeners.pop(request, None) if last else self._listeners.get(request)
-        try:
-            if listener:
-                listener(events)
-        except Exception:
-            logger.exception("A listener failed")
+        if listener and (failure := listener_failure(listener, events)):
+            with self._lock:
+                self._listeners.pop(request, None)
+            if task := self._tasks.pop(request, None):
+                task.cancel()  # so that vLLM aborts its rows
+            listener_failure(listener, [failure])
 
     def _fail(self, request: Request, error: LasttokenError) -> None:
         if (task := self._tasks.pop(request, None)) and task is not asyncio.current_task():

@@ -76,6 +76,10 @@ def _attempt(forward: Forward, asked: Asked, failed: dict[str, str]) -> Choice |
             return None
         kinds = " and ".join(sorted({layer.kind for layer in spec.layers}))
         reason = f"its layers are {kinds}; parity error {error:.1e} of {parity.tolerance:.1e}"
+        if kernels in ("lean", "compiled"):
+            from ..kernels.cpu.matrix_unit import MODE
+
+            reason += {"amx": "; AMX is in use", "modelled": "; AMX is modelled"}.get(MODE, "")
         experts = any(re.search("Expert|Mo[eE]", type(module).__name__) for module in forward.called)
         facts = _facts(forward, "packed", kernels, reason)
         choice = Choice(runner, spec, facts, spec.token_bytes, spec.state_bytes, experts, from_checkpoint)

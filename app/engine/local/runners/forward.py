@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ...protocol import BEFORE_NORM
 from .base import Unsupported
 
-_PROBE = [[1, 2, 3]]
+PROBE = [1, 2, 3]
 _LOGIT_ROWS = 512
 
 
@@ -36,7 +36,7 @@ class Forward:
         self.devices = sorted({str(each.device) for each in model.parameters() if not each.is_meta})
         self.dtype: torch.dtype = model.dtype
         self.accepts = set(inspect.signature(model.forward).parameters)
-        self._probe: dict[str, Any] = {"input_ids": torch.tensor(_PROBE, device=self.device), "use_cache": False}
+        self._probe: dict[str, Any] = {"input_ids": torch.tensor([PROBE], device=self.device), "use_cache": False}
 
         seen: list[tuple[nn.Module, Any]] = []
         with ExitStack() as hooks:

@@ -17,7 +17,7 @@ from torch.nn.functional import silu, softplus
 from transformers import AttentionInterface
 
 from .base import Unsupported
-from .forward import Forward
+from .forward import PROBE, Forward
 
 # Arguments that reach an attention function and do not change its result. The mask has the last word on a window.
 _HARMLESS = {
@@ -38,6 +38,18 @@ class Mixer(Protocol):
 
     def carry(self, operation: Operation, shape: tuple[int, ...], inputs: Tensor, *arguments: Any) -> Tensor:
         """The `Kernels` operation of that name, on states of that shape. The result is shaped as `inputs`."""
+
+
+class Unmixed:
+    """For a forward whose tokens are of no account: it reads and writes no store."""
+
+    positions = torch.arange(len(PROBE))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Tensor:
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+    def carry(self, operation: Operation, shape: tuple[int, ...], inputs: Tensor, *arguments: Any) -> Tensor:
+        return torch.zeros_like(inputs)
 
 
 _mixer: ContextVar[Mixer | None] = ContextVar("mixer", default=None)

@@ -13,10 +13,10 @@ from ....core.errors import one_line
 from ....model.spec import AttentionSpec, ModelSpec, RecurrentSpec, rope_switch
 from .base import Unsupported
 from .forward import Forward
-from .mixing import Operation, divert, mixed_by
+from .mixing import Operation, Unmixed, divert, mixed_by
 
 _NAME = "lasttoken_observed"
-_TOKENS = 3
+_TOKENS = len(Unmixed.positions)
 _FAR = 2**18 + 5
 
 
@@ -75,9 +75,8 @@ def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, d
     return _Mask(mask_function, local_size, device)
 
 
-class _Observer:
+class _Observer(Unmixed):
     def __init__(self) -> None:
-        self.positions = torch.arange(_TOKENS)
         self.layers: list[AttentionSpec | RecurrentSpec] = []
         self._stored: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -91,8 +90,8 @@ class _Observer:
         self._stored[len(self.layers)] = key, value
         sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
         self.layers.append(AttentionSpec(key.device, key.dtype, *sizes, **options))
-        return query.new_zeros(*query.shape[:2], value.shape[2])
+        return super().attend(query, key, value, mask)
 
     def carry(self, operation: Operation, shape: tuple[int, ...], inputs: Tensor, *arguments: Any) -> Tensor:
         self.layers.append(RecurrentSpec(inputs.device, shape))
-        return torch.zeros_like(inputs)
+        return super().carry(operation, shape, inputs)

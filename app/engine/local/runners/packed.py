@@ -1,6 +1,6 @@
 """The transformers model itself, run over packed tokens with our kernels and our stores."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..sequence import Sequence
 from ..step import Step
 from .base import StepOutput, Unsupported
 from .forward import Forward, Pass
-from .mixing import Operation, divert, mixed_by
+from .mixing import Operation, Unmixed, divert, mixed_by
 
 _NAME = "lasttoken"
 
@@ -43,7 +43,7 @@ class PackedRunner:
         # On the CPU, indices serve for a tensor on any device.
         result = self.compute(batch, step.layers, torch.from_numpy(batch.logit_rows))
         rows = torch.from_numpy(batch.state_rows)
-        return StepOutput({layer: state[0, rows] for layer, state in result.states.items()}, result.logits)
+        return StepOutput({layer: state[0, rows] for layer, state in result.states.items()}, _later(result.logits))
 
     def copy(self, step: Step) -> None:
         copy_rows([blocks for store in self._stores.values() for blocks in store.by_block], step.block_copies)
@@ -75,3 +75,13 @@ class PackedRunner:
 
     def carry(self, operation: Operation, shape: tuple[int, ...], inputs: Tensor, *arguments: Any) -> Tensor:
         return getattr(self._kernels, operation)(next(self._next_states), self._batch, inputs, *arguments)
+
+
+def _later(slices: Iterator[Tensor]) -> Iterator[Tensor]:
+    """Each slice of logits after the first passes through the model again, when the step's own forward is over."""
+    while True:
+        with mixed_by(Unmixed()):
+            logits = next(slices, None)
+        if logits is None:
+            return
+        yield logits
