@@ -9,6 +9,7 @@ from ..data.question import Question
 from .declining import declines
 from .labels import Attempt, Earlier, Label, by_rule
 from .meaning import ByMeaning
+from .mentions import Said
 from .stated import boxed, stated, within_limit
 from .values import as_number, by_value, compact, formula_of, is_formula, offered, result_of
 
@@ -57,6 +58,8 @@ def _value(reference: str) -> str | None:
 def _by_values(attempt: Attempt, values: list[str]) -> Label:
     if declines(attempt.answer):
         return by_rule(False, "gives no answer")
+    if not stated(attempt.answer) and Said(within_limit(attempt.answer), attempt.question).copies_its_passage(()):
+        return by_rule(False, "copies its passage")
     answer, question = within_limit(attempt.answer), within_limit(attempt.question.text)
     return _best([by_value(answer, value, question) for value in values[:_MOST_VALUES]])
 

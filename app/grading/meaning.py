@@ -1,7 +1,6 @@
 """`meaning`: rules where they are certain, and an entailment model for the rest."""
 
 from collections.abc import Sequence
-from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import regex
@@ -13,8 +12,9 @@ from .declining import declines
 from .entailment import Entailment, Pair
 from .labels import Attempt, Earlier, Label, by_rule, quoted
 from .mentions import Said
+from .spellings import asks_who, is_a_name, same_person, spellings
 from .stated import stated, unwrapped, within_limit
-from .words import MONTHS, NEGATIONS, Words, content, names, numerals, places, sentences, words
+from .words import MONTHS, NEGATIONS, Words, content, names, numerals, sentences, words
 
 ENTAILS, MAY_ENTAIL, IS_ENTAILED = 0.8, 0.6, 0.9
 POOLED_DRAWS = 8  # each of a question's first draws may be compared with one earlier answer
@@ -27,6 +27,7 @@ _OPENS_POLAR = regex.compile(
 _ASKS_POLAR = regex.compile(
     r"\W*(?:is|are|was|were|do|does|did|can|could|will|would|should|has|have|may|must)\b", regex.I
 )
+_ROMAN = regex.compile(r"(?<=\p{L} )[IVX]+\b")
 _HAS_PARTS = regex.compile(r"\b(?:and|then|but|if|unless|only|except)\b|[|>→/;&]")
 
 
@@ -81,9 +82,9 @@ class ByMeaning:
         for key, text in reversed(firsts.items()):
             other = tuple(key.split())
             if (
-                _asks_who(said)
+                asks_who(said)
                 and max(len(own), len(other)) <= 3
-                and (_same_person(own, other) or _same_person(other, own))
+                and (same_person(own, other) or same_person(other, own))
             ):
                 return key
             shared = len(set(own) & set(other)) / max(1, len(own), len(other))
@@ -119,7 +120,7 @@ class ByMeaning:
             label
             for text in references
             if _bare_polarity(text) is None
-            for wanted in _spellings(text, said)
+            for wanted in spellings(text, said)
             if (label := said.stance(text, wanted, forms))
         ]
         if stances:
@@ -155,72 +156,6 @@ def _by_polarity(said: Said, references: dict[str, Words]) -> Label | None:
     return None
 
 
-def _asks_who(said: Said) -> bool:
-    return bool({"who", "whom", "whose"} & set(said.asked))
-
-
-def _same_person(short: Words, full: Words) -> bool:
-    """A surname alone, or a name without its middle."""
-    ends_alike = 0 < len(short) < len(full) and short[-1] == full[-1] and short[-1].isalpha() and len(short[-1]) > 3
-    return ends_alike and short[:-1] in ((), full[:1]) and "and" not in full
-
-
-def _spellings(reference: str, said: Said) -> list[Words]:
-    """The runs of the answer's words that spell the reference, in full or as it is commonly shortened."""
-    form, found = words(reference), []
-    main = words(regex.sub(r"\([^()]*\)", " ", reference)) or form
-    for each in dict.fromkeys([form, main]):
-        found += [each] if places(each, said.words) else []
-    if found:
-        return found
-    needed, own = set(content(main)), said.own(said.words)
-    if needed - set(said.asked) and (len(needed) <= 4 or own <= needed):  # in another order, or with a word between
-        needed -= set(said.asked)
-        is_unordered = bool(needed & MONTHS) or "and" in main
-        order = [word for word in dict.fromkeys(main) if word in needed]
-        for start in [at for at, word in enumerate(said.words) if word in needed][:50]:
-            window = said.words[start : start + len(main) + 2]
-            if needed <= set(window):
-                run = window[: max(map(window.index, needed)) + 1]
-                in_order = [word for word in dict.fromkeys(run) if word in needed] == order
-                is_tight = set(content(run)) <= needed | set(said.asked) or (_asks_who(said) and _is_name(reference))
-                if (
-                    (in_order or is_unordered)
-                    and is_tight
-                    and not (NEGATIONS & set(run)) - needed
-                    and (len(needed) > 1 or own <= needed)
-                ):
-                    return [run]
-    joined = "".join(main)
-    initials = "".join(word[0] for word in content(main)) if len(content(main)) > 1 and _is_name(reference) else ""
-    if (
-        initials.isalpha()
-        and regex.search(rf"\b{regex.escape(initials.upper())}\b", said.text.replace(".", ""))
-        and initials not in said.asked
-    ):
-        return [(initials,)]
-    for size in range(1, min(len(main) + 2, 6)) if 4 < len(joined) < 60 and not numerals(main) else ():
-        for start in range(min(len(said.words), 200) - size + 1):
-            run = said.words[start : start + size]
-            if (text := "".join(run)) == joined or (size == len(main) > 1 and _is_respelt(text, joined, run, main)):
-                return [run]
-    return []
-
-
-def _is_respelt(text: str, joined: str, run: Words, main: Words) -> bool:
-    """A name of several words that differs by a letter or so, as Micky and Mickey Dolenz do."""
-    if len(joined) < 10 or abs(len(text) - len(joined)) > 1 or not set(run) & set(main):
-        return False
-    return all(
-        a == b or (a[:3] == b[:3] and SequenceMatcher(None, a, b).ratio() > 0.9) for a, b in zip(run, main, strict=True)
-    )
-
-
-def _is_name(reference: str) -> bool:
-    own = set(content(words(reference))) - numerals(words(reference))
-    return bool(own) and len(own - names(reference)) <= len(own) // 3
-
-
 def _unmentioned(said: Said, references: dict[str, Words]) -> Label | _Open:
     opening = _opening(said, max(map(len, references), default=0))
     own = said.own(words(opening))
@@ -245,6 +180,8 @@ def _against(said: Said, opening: str, reference: str, shared: float, count: int
     form, shown, given = words(reference), quoted(reference), words(opening)
     wanted, own = said.own(form), said.own(given)
     if (polarity := _bare_polarity(reference)) is not None:
+        if {"yes", "no"} <= set(given):
+            return by_rule(False, "says both yes and no")
         return _Open(
             reference, (_after(said.question, opening), _after(said.question, "Yes." if polarity else "No.")), None
         )
@@ -259,16 +196,19 @@ def _against(said: Said, opening: str, reference: str, shared: float, count: int
         return by_rule(is_enough, f"gives the year of {shown}" if is_enough else f"gives another date than {shown}")
     if own <= numerals(given) and own == numerals(form) and len(wanted) <= len(own) + 2 and not wanted & NEGATIONS:
         return by_rule(True, f"gives the number of {shown}")
-    is_name = _is_name(reference)
-    if is_name and _asks_who(said) and _same_person(tuple(word for word in dict.fromkeys(given) if word in own), form):
+    is_name = is_a_name(reference)
+    if is_name and asks_who(said) and same_person(tuple(word for word in dict.fromkeys(given) if word in own), form):
         return by_rule(True, f"gives the surname of {shown}")
-    if not shared and (is_name or len(wanted) < 2 or count > 3):
+    if (ours := set(_ROMAN.findall(opening))) and (theirs := set(_ROMAN.findall(reference))) and not ours & theirs:
+        return by_rule(False, f"has another number than {shown}")
+    may_be_synonym = len(content(form)) > 1 or (len(own) <= 2 and not names(f"so {opening}") - set(said.asked))
+    if not own & wanted if is_name else not shared and (count > 3 or not may_be_synonym):
         return by_rule(False, "shares no word with a reference")
     is_part = own < wanted and (is_name or _HAS_PARTS.search(reference))
     if is_part and not (is_name and own >= said.own(words(reference.partition(",")[0]))):
         return by_rule(False, f"gives only a part of {shown}")
     pair = _after(said.question, opening), _after(said.question, reference)
-    may_say_less = shared > 0 and not _HAS_PARTS.search(reference) and len(own) <= 2 * len(wanted) + 2
+    may_say_less = shared > 0 and not lacking and not _HAS_PARTS.search(reference) and len(own) <= 2 * len(wanted) + 2
     return _Open(reference, pair, pair[::-1] if may_say_less else None)
 
 

@@ -13,9 +13,11 @@ from .labels import Label, by_rule, quoted
 from .words import NEGATIONS, Words, content, names, numerals, places, sentences, words
 
 _CLAUSE_END = regex.compile(
-    r"[;:()\u2014]|,(?! ?\d)| [-\u2013] |\b(?:but|however|although|though|whereas|while|because)\b", regex.I
+    r"[;:()\u2014]|,(?! ?\d)| [-\u2013] |(?<!thing )\b(?:but|however|although|though|whereas|while|because)\b", regex.I
 )
-_AGAINST = NEGATIONS | {"than", "unlike", "instead", "except", "nicht", "kein", "keine"}
+_AGAINST = NEGATIONS | {"than", "unlike", "instead", "except", "but", "compared", "nicht", "kein", "keine", "pas"}
+_NO_DENIAL = regex.compile(r"not only|none other than|(?:no|without) (?:doubt|question)")
+_COMPARATIVE = regex.compile(r"\p{L}{3,}er|more|less|before|worse")
 _DENIAL = regex.compile(
     r"(?:is|was|are|were|does|did|do|would be|can) (?:not|never|no longer|wrong|incorrect)\b(?! only| just)"
     r"|[이가]? ?아[니닙닌]|で は (?:な|あ り ま せ)|不 是"
@@ -29,9 +31,10 @@ _TURN = regex.compile(r"\b(?:but|however|actually|in fact|now)\b", regex.I)
 _TAKEN_BACK = regex.compile(
     r"\b(?:wait|i mean|correction|on second thought|scratch that|just kidding)\b|\bno[,.]|\bactually,", regex.I
 )
+_LAST_OF_SEVERAL = regex.compile(r", \p{Lu}[\w ]{1,30},? or (\p{Lu}\w+)")
 _CONCLUDES = regex.compile(r"\W*(?:so|therefore|thus|hence|in (?:short|conclusion|summary))\b", regex.I)
 _ANOTHER_NAME = {"new", "north", "south", "east", "west", "northern", "equatorial", "vice", "anti", "ex"}
-_COPIED_WORDS = 15
+_LONG_SENTENCE = 30  # words
 _MOST_SENTENCES = 500
 
 
@@ -71,8 +74,10 @@ class Said:
 
     def copies_its_passage(self, reference: Words) -> bool:
         """Whoever hands back the passage has not found the answer in it. One sentence of it is an answer."""
-        if len(self.words) < max(_COPIED_WORDS, 3 * len(reference)) or len(self.sentences) < 2:
+        if len(self.words) < max(7, 3 * len(reference)):
             return False
+        if len(self.sentences) < 2:
+            return len(self.words) > _LONG_SENTENCE and self.words in map(words, self.question.fields.values())
         turns = (str(turn.get("content") or "") for turn in self.question.history)
         source = words("\n".join([self.question.text, *self.question.fields.values(), *turns]))
         known, own = set(_triples(source)), _triples(self.words)
@@ -82,7 +87,7 @@ class Said:
         """None if the answer does not bring up `wanted` of its own accord."""
         shown = quoted(reference)
         if not (mention := next(self._mentions(wanted), None)):
-            is_repeated = places(wanted, self.words) and "or" in self.asked
+            is_repeated = places(wanted, self.words) and self._options
             return by_rule(False, f"has {shown} only as the question does") if is_repeated else None
         sentence = self.sentences[mention.sentence]
         if self.copies_its_passage(wanted):
@@ -92,6 +97,8 @@ class Said:
         accepted = {word for each in others for word in each} | set(wanted)
         if self._picks_the_other(wanted):
             return by_rule(False, f"picks the question's other option, and not {shown}")
+        if self._compares_otherwise(mention, wanted):
+            return Label(None, "rule", f"compares {shown} in other words than the question's")
         if mention.before[-1:] and mention.before[-1] in (_ANOTHER_NAME & names(sentence)) - accepted - set(self.asked):
             return by_rule(False, f"has {shown} only inside another name")
         if self._hedges(mention, accepted):
@@ -99,6 +106,8 @@ class Said:
         first, *then = _TAKEN_BACK.split(" ".join(self.sentences[mention.sentence :][:3]), maxsplit=1)
         if then and places(wanted, words(first)) and not places(wanted, words(then[0])):
             return by_rule(False, f"takes {shown} back")
+        if self._is_an_aside(mention, accepted):
+            return by_rule(False, f"gives another answer, and has {shown} in an aside")
         if self._comes_too_late(mention, wanted, accepted):
             return by_rule(False, f"says something else first, and has {shown} only in sentence {mention.sentence + 1}")
         return by_rule(True, f"states {shown}")
@@ -118,14 +127,14 @@ class Said:
     def _echoes(self, mention: _Mention, start: int, end: int) -> bool:
         """Whether it has the neighbours that it has in the question."""
         before, after = self.asked[max(0, start - 2) : start], self.asked[end : end + 2]
-        if "or" in self.asked:
+        if self._options:
             beside = {*mention.before[-2:], *mention.after[:2]}
-            return bool(beside & {"and", "or"} and (beside - {"and", "or"}) & self._options())
+            return bool(beside & {"and", "or"} and (beside - {"and", "or"}) & self._options)
         return (len(before) == 2 and mention.before[-2:] == before) or (len(after) == 2 and mention.after[:2] == after)
 
     def _denies(self, mention: _Mention, wanted: Words) -> bool:
-        against = _AGAINST - set(wanted) - (set(self.asked) - {"than"})
-        before = " ".join(mention.before[-6:]).replace("not only", "").replace("none other than", "").split()
+        against = _AGAINST - set(wanted) - (set(self.asked) & NEGATIONS)
+        before = _NO_DENIAL.sub("", " ".join(mention.before[-8:])).split()[-6:]
         if against & set(before) or "".join(mention.before[-2:]) == "不是":
             return True
         if _DENIAL.match(" ".join(mention.after[:5])) and not NEGATIONS & {*self.asked, *wanted}:
@@ -136,9 +145,11 @@ class Said:
         rest = " ".join([sentence[supposed.end() :], *self.sentences[mention.sentence + 1 :][:1]])
         return bool(turn := _TURN.search(rest)) and not places(wanted, words(rest[turn.end() :]))
 
+    @cached_property
     def _options(self) -> set[str]:
-        """The words on either side of the question's "or"."""
-        sides = [(self.asked[:at], self.asked[at + 1 :]) for at in places(("or",), self.asked)]
+        """The words on either side of the question's "or", or of the "and" in "Which of A and B is larger?"."""
+        joint = "and" if "or" not in self.asked and "which" in self.asked and _compares(self.asked[-4:]) else "or"
+        sides = [(self.asked[:at], self.asked[at + 1 :]) for at in places((joint,), self.asked)]
         return {word for before, after in sides for word in (*content(before)[-1:], *content(after)[:1])}
 
     def _picks_the_other(self, wanted: Words) -> bool:
@@ -148,15 +159,31 @@ class Said:
         return any(
             (mention.sentence, len(mention.before)) < (first.sentence, len(first.before))
             and not self._denies(mention, (option,))
-            for option in self._options() - set(wanted)
+            for option in self._options - set(wanted)
             for mention in self._mentions((option,))
         )
+
+    def _compares_otherwise(self, mention: _Mention, wanted: Words) -> bool:
+        """Asked which is heavier, it says which is lighter, or denser. No rule knows one from the other."""
+        others = set(mention.after[:3]) - set(self.asked)
+        return bool(self._options & set(wanted)) and _compares(self.asked) and _compares(tuple(others))
+
+    def _is_an_aside(self, mention: _Mention, accepted: set[str]) -> bool:
+        """As in "It is Lyon, although Paris is larger"."""
+        if mention.before or mention.after[:1] not in (("is",), ("was",), ("has",)):
+            return False
+        opening = next(clause for number, clause in self.clauses if number == mention.sentence)
+        own, later = (set(content(each)) - set(self.asked) for each in (opening, mention.after))
+        is_rival = own and own <= names(self.sentences[mention.sentence]) - accepted
+        return bool(is_rival and later - {"is", "was", "has"}) and not set(mention.after) & set(content(self.asked))
 
     def _hedges(self, mention: _Mention, accepted: set[str]) -> bool:
         beside = mention.before[-2:-1] if mention.before[-1:] == ("or",) else ()
         beside += mention.after[1:2] if mention.after[:1] == ("or",) else ()
         sentence = self.sentences[mention.sentence]
         if set(beside) - accepted and (len(self.own(self.words)) <= 8 or set(beside) & names(sentence)):
+            return True
+        if not mention.after and (last := _LAST_OF_SEVERAL.search(sentence)) and set(words(last[1])) - accepted:
             return True
         items = [set(words(item)) - {"and", "or"} for item in regex.split(r"[,;/\n]", self.text.strip())]
         is_bare_list = len(items) > 2 and all(0 < len(item) <= 3 for item in items)
@@ -174,6 +201,10 @@ class Said:
             return True
         is_on_topic = any(2 * len(asked & set(words(each))) > len(asked) > 0 for each in (opening, last))
         return len(self.sentences) > 2 and len(self.words) > 25 and not is_on_topic
+
+
+def _compares(text: Words) -> bool:
+    return any(map(_COMPARATIVE.fullmatch, text))
 
 
 def _triples(text: Words) -> list[Words]:

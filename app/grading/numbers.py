@@ -22,13 +22,16 @@ _DIGITS = (
 # A minus sign counts, unless it joins two things as in "2-3" or "B-52".
 QUANTITY = (
     r"(?:(?<![\w)])-|\b(?i:minus|negative) )?\p{Sc}?"
-    rf"(?:(?:{_DIGITS})(?: {_SCALE})?|\b{_BELOW_100}(?: {_SCALE}(?: (?:and )?{_BELOW_100})?){{0,6}})"
+    rf"(?:(?:{_DIGITS})(?: {_SCALE})?|\b(?:{_BELOW_100}|(?i:a)(?= {_SCALE}))"
+    rf"(?: {_SCALE}(?: (?:and )?{_BELOW_100})?){{0,6}})"
+    r"(?: and a half\b)?"
 )
 
 
 def value_of(quantity: str) -> Fraction:
     """Of a text that `QUANTITY` matches."""
     text, minus = regex.subn(r"^(?:-|minus |negative )", "", regex.sub(r"[\p{Sc},]", "", quantity.lower()))
+    text = regex.sub(r"^a ", "one ", text).replace("and a half", "1/2")
     total = part = Fraction(0)
     for word in regex.split(r" (?:and )?|(?<!\de)-", text):
         if word not in _SCALES:

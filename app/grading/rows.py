@@ -29,7 +29,7 @@ def grade(
     choice_key: ChoiceKey = "auto",
     **settings: Any,
 ) -> list[Literal[0, 1] | None]:
-    """1 or 0 for each row, or None where it has no references or the grader cannot tell.
+    """1 or 0 for each row, or None where it has no reference that can be used, or the grader cannot tell.
 
     A row has `answer` and `answers`, and may have `question`, `choices` and `context`.
     `settings` are the server's, such as `upstream` and `entailment_model`.
@@ -70,7 +70,10 @@ def attempt_in(row: Mapping[str, Any], keys: AnswerKeys, grader: Grader) -> Atte
         references = []
     elif (value := first(REFERENCES)) is not None:
         references = keys.right(value, choices) if choices else as_references(value)
-        grader.understood(references, question)
+        try:
+            grader.understood(references, question)
+        except InvalidInput:
+            references = None
     return Attempt(answer_of(as_text("answer", cells.get("answer", ""))), references, question, lambda: dict(row))
 
 

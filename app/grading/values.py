@@ -28,7 +28,7 @@ _TIDYING = [
 ]
 _NUMBER = regex.compile(
     rf"(?<![\p{{Latin}}\d:]|\d\.)(?P<number>{QUANTITY}|\b(?:once|twice)\b)"
-    r"(?![:.]?\d|(?<=\d0)'?s\b)(?P<share> ?(?:%|percent))?"
+    r"(?![:.]?\d|[kKM]\b|(?<=\d0)'?s\b)(?P<share> ?(?:%|percent))?"
 )
 _ALONE = regex.compile(rf"(?P<number>{QUANTITY})(?P<share> ?%)?(?: degrees)?\.?")
 _IN_BRACKETS = regex.compile(r"\(\p{Sc}?([\d,.]+)\)")  # as accountants write a negative number
@@ -39,6 +39,7 @@ _IS_FORMULA = regex.compile(
     r"|^[(\[-]*[\d./]+(?:, ?-?[\d./]+)+[)\]]?$"
 )
 _OPERATION = regex.compile(r"[\d)] ?[-+*/x\xd7÷] ?[\p{Sc}(]?\d[^=\n]{0,80}=|\w = \p{Sc}?-?\d")
+_PLEASANTRY = regex.compile(r"\b(?:i hope|hope (?:this|that)|let me know|feel free)\b", regex.I)
 _CONCLUSION = regex.compile(r"\W*(?:so|therefore|thus|hence|in total|finally|in all|altogether|that means)\b", regex.I)
 _DENIED = regex.compile(
     r"(?:\bnot|n't|\bnever|\binstead of|\bthan)(?: (?:be|have|equal|exactly|in|to)){0,2} $", regex.I
@@ -53,6 +54,7 @@ _DAY = regex.compile(r"\b(?:\d\d?(?:st|nd|rd|th)?(?: of)? \L<m>|\L<m> \d\d?(?:st
 class Number(NamedTuple):
     value: Fraction
     is_share: bool = False
+    currency: str = ""
 
     @property
     def is_year(self) -> bool:
@@ -60,6 +62,8 @@ class Number(NamedTuple):
 
     def equals(self, other: "Number") -> bool:
         """50% is 50, and 0.5. A third may be written with six digits."""
+        if self.currency and other.currency and self.currency != other.currency:
+            return False
         pairs = [(self.value, other.value)]
         if self.is_share != other.is_share:
             pairs.append((self.value / 100, other.value) if self.is_share else (self.value, other.value / 100))
@@ -78,7 +82,7 @@ def _tidy(text: str) -> str:
 
 def _number(found: regex.Match[str]) -> Number:
     text = {"once": "1", "twice": "2"}.get(found["number"], found["number"])
-    return Number(value_of(text), bool(found["share"]))
+    return Number(value_of(text), bool(found["share"]), "".join(regex.findall(r"\p{Sc}", text)))
 
 
 def as_number(text: str) -> Number | None:
@@ -104,7 +108,7 @@ def result_of(answer: str, question: str) -> tuple[str, bool]:
     if (part := stated(answer)) and (boxed(answer) or _NUMBER.search(_tidy(part)) or is_formula(part)):
         return sentences(part)[0].rpartition("=")[2] if not boxed(answer) else part, False
     asked, parts = _numbers(question), sentences(answer)
-    numbered = [part for part in parts if _numbers(part)] or parts
+    numbered = [part for part in parts if _numbers(part) and not _PLEASANTRY.search(part)] or parts
     is_sum = sum(not each.is_year for each in asked) > 1
     if is_sum or _OPERATION.search(_tidy(answer)) or (len(parts) > 1 and _CONCLUSION.match(numbered[-1])):
         return (numbered[0] if as_number(numbered[0]) and not regex.match(r"1\.", answer) else numbered[-1]), True

@@ -13,7 +13,7 @@ Words = tuple[str, ...]
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[[\w--_]--[{_UNSPACED}]]"
 _TOKEN = regex.compile(
-    rf"(?P<time>\d{{1,3}}(?::\d\d)+|\d{{1,3}}0s\b|\d+(?:\.\d+){{2,}})|(?P<number>{QUANTITY})(?i:st|nd|rd|th)?(?!\d)"
+    rf"(?P<time>\d{{1,3}}(?::\d{{1,3}})+|\d{{1,3}}0s\b|\d+(?:\.\d+){{2,}})|(?P<number>{QUANTITY})(?i:st|nd|rd|th)?(?!\d)"
     rf"|{_LETTER}+(?:\+\+|#)?|[{_UNSPACED}\p{{Sm}}\p{{So}}]",
     regex.V1,
 )

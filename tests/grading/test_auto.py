@@ -29,6 +29,17 @@ PASSAGE = (
         (CAPITAL, "Canberra. No, wait, it is Sydney.", ["Canberra"], 0),
         (CAPITAL, "Either Sydney or Canberra.", ["Canberra"], 0),
         (CAPITAL, "Sydney, Melbourne, Canberra, Perth", ["Canberra"], 0),
+        (CAPITAL, "It is Sydney, although Canberra is older.", ["Canberra"], 0),
+        (CAPITAL, "It could be Canberra, Perth or Sydney.", ["Canberra"], 0),
+        (CAPITAL, "There is no doubt that it is Canberra.", ["Canberra"], 1),
+        ("Which is heavier, gold or iron?", "Gold is lighter than iron.", ["gold"], None),
+        ("Which of Mars and Venus is larger?", "Venus is larger than Mars.", ["Venus"], 1),
+        ("Who was king?", "Henry VII", ["Henry VIII"], 0),
+        ("Where?", "Niger", ["Nigeria"], 0),
+        ("Where?", "파리가 수도입니다", ["파리"], 1),
+        ("When?", "In the 1920s", ["1920"], 0),
+        ("How much?", "€20", ["$20"], 0),
+        ("How many?", "two and a half", ["2"], 0),
         (CAPITAL, "It is not Sydney, but Canberra.", ["Canberra"], 1),
         (CAPITAL, "It is Canberra, not Sydney.", ["Canberra"], 1),
         (CAPITAL, "Many think it is Sydney, but it is Canberra.", ["Canberra"], 1),
@@ -203,5 +214,6 @@ def test_any_answer_ends_off_the_main_thread_too():
 def test_how_references_are_understood():
     understood = Grader().understood(["(7)", "50%", "x^2", "The Bogotá", "."], Question("?"))
     assert understood == ("number: -7", "number: 50%", "formula: x^2", "text: bogota")
-    with pytest.raises(InvalidInput, match=r"rows\[0\]: the reference '.' holds no word"):
-        grade([{"answer": "a", "answers": ["."]}])
+    assert grade([{"answer": "a", "answers": ["."]}]) == [None]
+    with pytest.raises(InvalidInput, match=r"rows\[0\]: a row needs an answer"):
+        grade([{"answers": ["Lima"]}])
