@@ -3,7 +3,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from ..api.reply import join_replies
 from ..api.request import PredictRequest
@@ -78,15 +78,20 @@ class Client:
 
     def feedback(self, answer_id: str, label: int | None) -> None:
         """Tells a recording server that an answer was right (1) or wrong (0). None takes that back."""
-        self.post("/feedback", {"answer_id": answer_id, "label": None if label is None else _as_label(label)})
+        self.post("/feedback", {"answer_id": answer_id, "label": _as_label(label)})
 
-    def review(self, verifier: str, accuracy: float, labels: Mapping[str, int | None] | None = None) -> Body:
-        """Gives these labels, by `answer_id`. Returns the `items` to judge next, and the `state`."""
-        path = f"/admin/review/{quote(verifier, safe='')}?accuracy={float(accuracy)}"
-        if not labels:
-            return self._connection.call("GET", path, key=self._admin_key)
-        given = {name: None if label is None else _as_label(label) for name, label in labels.items()}
-        return self._connection.call("POST", path, {"labels": given}, key=self._admin_key)
+    def review(
+        self, verifier: str, accuracy: float, labels: Mapping[str, int | str | None] | None = None, **options: Any
+    ) -> Body:
+        """Gives these labels (1, 0 or "skip"), by `answer_id`. Returns the `items` to judge next, and the `state`.
+
+        The options are `judge` and `finish`, and `version` and `limit`. It needs the admin key.
+        """
+        body = {name: options.pop(name) for name in ("judge", "finish") if name in options}
+        if labels:
+            body["labels"] = {name: label if label == "skip" else _as_label(label) for name, label in labels.items()}
+        path = f"/admin/review/{quote(verifier, safe='')}?{urlencode({'accuracy': float(accuracy), **options})}"
+        return self._connection.call("POST" if body else "GET", path, body or None, key=self._admin_key)
 
     def predict(self, body: Mapping[str, Any]) -> Body:
         """The reply that one `/predict` request would give, however many parts it takes."""
@@ -122,8 +127,8 @@ class Client:
         self.close()
 
 
-def _as_label(label: object) -> int:
+def _as_label(label: object) -> int | None:
     """True and False, numpy's included, are labels too."""
-    if label not in (0, 1):
+    if label not in (0, 1, None):
         raise InvalidInput(f"a label is 1 for right or 0 for wrong, got {label!r:.40}")
-    return int(label == 1)
+    return None if label is None else int(label == 1)

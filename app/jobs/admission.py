@@ -11,7 +11,7 @@ from .confinement import ConfinedPaths
 def confine(kind: Kind, values: Any, context: Context) -> JobSettings:
     paths = ConfinedPaths(context.settings)
     settings = kind.parse(values, paths)
-    for path in settings.output_paths(paths.data_dir):
+    for path in settings.claimed_paths(paths.data_dir):
         paths.writable(path)
     return settings
 

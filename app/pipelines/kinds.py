@@ -79,10 +79,11 @@ class Kind:
 
     def check(self, settings: JobSettings, context: Context) -> None:
         with explaining_disk_errors():
+            for path in settings.claimed_paths(context.data_dir):
+                check_owner(path.resolve(), self.writes)
             for path in settings.output_paths(context.data_dir):
                 if not (folder := nearest_existing(path.parent)).is_dir():
                     raise InvalidInput(f"{path} cannot be written, because {folder} is a file")
-                check_owner(path.resolve(), self.writes)
                 if _holds_something(path) and not (settings.overwrite or context.resume):
                     raise Conflict(f"{path} exists already: set overwrite to replace it, or resume its job")
             settings.check(context)

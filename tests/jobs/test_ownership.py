@@ -60,6 +60,8 @@ def test_no_job_or_command_writes_over_a_part_or_another_kind_of_thing(http, dat
             relabel(**settings | {"store": data / "runs/store", "output": data / output})
     with pytest.raises(InvalidInput, match="the server's own"):
         relabel(**settings | {"store": data / "runs/store", "output": data / "jobs"})
+    http.put("/files/verifiers/new/report.json", content=b"mine")
+    assert "is in the way" in refusal(http.post("/jobs/train-verifier", json={"store": "runs/store", "name": "new"}))
     assert "starts with a dot" in refusal(http.put("/files/.new.tmp/a", content=b"x"))
 
 

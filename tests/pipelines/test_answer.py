@@ -10,11 +10,11 @@ from lasttoken import Client, answer_questions
 from lasttoken.answer.policy import Policy
 from lasttoken.cli import app
 from lasttoken.client.predictor import Predictor
-from lasttoken.core.errors import Conflict, InvalidInput
+from lasttoken.core.errors import Conflict, InvalidInput, NotFound
 from lasttoken.pipelines.context import Watcher
 from lasttoken.verifier.recipe import Recipe
 from tests.jobs.library import finish
-from tests.server.serving import served
+from tests.server.serving import served, wait_until
 from tests.support.models import END, save_tiny
 from tests.support.random_verifier import write_verifier
 from tests.support.services import ask, service_on
@@ -125,3 +125,44 @@ def test_a_servers_eval_runs_no_code_that_a_request_brings(http, change):
     http.put("/admin/files/mine.yaml?overwrite=true", content=b"task: mine")
     refused = http.post("/admin/jobs/eval", json={"tasks": ["gsm8k"], "output": "scores"} | change)
     assert (refused.status_code, "--trust-remote-code" in refused.json()["error"]) == (422, True)
+
+
+def test_feedback_and_review_reach_the_recorded_answers(http):
+    client = Client(http.url, admin_key="admin")
+    first, second = client.answer(QUESTIONS[:2], "quiz").answer_id
+    wait_until(lambda: http.get(f"/admin/traffic/{second}").is_success)
+    client.feedback(first, True)
+    command(http, "feedback", second, 0)
+    assert [http.get(f"/admin/traffic/{each}").json()["feedback"] for each in (first, second)] == [1, 0]
+    with pytest.raises(NotFound, match="ans_unknown"):
+        client.feedback("ans_unknown", 1)
+
+    client.answer([f"Why {number}?" for number in range(120)], "quiz", seed=0)
+    wait_until(lambda: client.review("quiz", 0.5, limit=2)["items"])
+    labels = {item["answer_id"]: True for item in client.review("quiz", 0.5, limit=2)["items"]}
+    assert client.review("quiz", 0.5, labels)["labelled"] == 2
+
+
+def test_an_abstention_goes_to_the_fallback(http):
+    run = command(http, "answer", http.data / "q.csv", "--verifier", "quiz", "--fallback", "big")
+    lines = list(map(json.loads, run.stdout.splitlines()))
+    local = [answer for answer, _ in expected(http)]
+    assert [(each["answer"], each["answered_by"]) for each in lines] == [
+        ("Ask me", "big") if each is None else (each, "local") for each in local
+    ]
+    assert f"big gave {local.count(None)} of those answers" in run.stderr
+
+
+def test_a_files_own_answers_are_checked(http, tmp_path):
+    answers = [f"It is {number}." for number in range(6)]
+    (tmp_path / "a.csv").write_text(
+        "question,answer\n" + "".join(f"{q},{a}\n" for q, a in zip(QUESTIONS, answers, strict=False))
+    )
+    run = command(http, "answer", tmp_path / "a.csv", "--verifier", "checker", "--mode", "check")
+    lines, result = (
+        list(map(json.loads, run.stdout.splitlines())),
+        Client(http.url).check(QUESTIONS[:6], answers, "checker"),
+    )
+    assert [(each["answer"], each["accepted"]) for each in lines] == list(zip(answers, result.accepted, strict=True))
+    assert [each["confidence"] for each in lines] == pytest.approx(result.confidence, abs=1e-4)
+    assert len(set(result.confidence)) == 6 and "Accepted 6 of 6" in run.stderr

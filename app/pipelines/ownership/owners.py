@@ -73,6 +73,10 @@ def check_owner(path: Path, writes: Owner | None) -> None:
         raise Conflict(f"{path} is part of the {found[0]} {found[1]}, which is replaced or deleted as a whole")
     if (owner := what_is(path)) not in (None, writes):
         raise Conflict(f"{path} is a {owner}: choose another name, or delete the {owner}")
+    if writes == "verifier" and not found and not (path.parent / VERSIONS).exists():
+        in_the_way = [name for name in LIVE_FILES if (path.parent / name).exists()]
+        if in_the_way:
+            raise Conflict(f"{path.parent / in_the_way[0]} is in the way, and is not part of a verifier")
 
 
 def delete_whole(folder: Path, owner: Owner) -> None:
