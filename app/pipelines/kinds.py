@@ -156,7 +156,7 @@ train_verifier = Kind(
     distributed=True,
     also_takes=_MEANING,
 )
-evaluate_verifier = Kind("evaluate-verifier", "Compare verifiers on any store of their model.", also_takes=_MEANING)
+evaluate_verifier = Kind("evaluate-verifier", "Compare verifiers on any store of their model.", also_takes=_UPSTREAMS)
 answer_questions = Kind(
     "answer",
     "Answer each question of a file, or abstain; or check the answers that it has.",

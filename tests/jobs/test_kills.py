@@ -24,6 +24,7 @@ def test_killed_jobs_end_as_undisturbed_ones(tmp_path, tiny_llama):
     tokenizing = {"input_file": str(tmp_path / "corpus.txt"), "model_id": str(tmp_path / "tokenizer")}
     tokenizing |= {"max_length": 12, "overlap_size": 2, "chunk_size": CHUNK_SIZE}
     collecting = {"input_file": "questions.jsonl", "n": 2, "max_new_tokens": 4, "concurrency": 2, "chat": False}
+    collecting |= {"trial": False, "layers": []}
     flags = ["--model", tiny_llama, "--dtype", "float32", "--kernels", "torch", "--data-dir", tmp_path]
 
     with ExitStack() as cleanup:

@@ -29,10 +29,15 @@ QUESTIONS = [f"{word} {number}?" for word in ("Who is", "Where was", "x") for nu
 def http(tmp_path_factory):
     data = tmp_path_factory.mktemp("answer")
     model = save_tiny(data / "model", "llama", eos_token_id=[END, *range(190, 250)])
-    with service_on(model, data_dir=data, kernels="torch", admin_key="admin", record=True) as service:
+    settings = {"data_dir": data, "kernels": "torch", "admin_key": "admin", "record": True}
+    with (
+        mock_upstream(lambda _: "Ask me") as big,
+        service_on(model, **settings, upstream=[big.entry("big")]) as service,
+    ):
         plain = write_verifier(data / "verifiers/plain", ask(service, "Hi", mode="embed"))
         quiz = replace(plain, recipe=RECIPE, trained_on="generated answers", policy=Policy(n=2))
         quiz.save(data / "verifiers/quiz")
+        replace(quiz, trained_on="supplied answers", policy=Policy(n=1)).save(data / "verifiers/checker")
         reading = {"prompt_template": "{context}\nQ: {question}\nA:", "from_rows": ["context", "choices"]}
         replace(quiz, recipe=RECIPE.model_copy(update=reading)).save(data / "verifiers/reader")
         (data / "q.csv").write_text(
