@@ -62,6 +62,7 @@ def test_each_documented_name_is_there_or_in_the_changelog(tmp_path):
     quoted = " ".join(re.findall(r"`([^`]+)`", (ROOT / "CHANGELOG.md").read_text()))
     words = {name: re.split(r"[ .()]", name.rstrip(")"))[-1] for name in gone}
     assert len(lines) > 500
-    assert [
+    unmentioned = [
         name for name, word in words.items() if not re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", quoted)
-    ] == []
+    ]
+    assert not unmentioned, ", ".join(unmentioned)

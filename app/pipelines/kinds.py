@@ -78,6 +78,8 @@ class Kind:
             yield
 
     def check(self, settings: JobSettings, context: Context) -> None:
+        if hint := next(_unread_escapes(settings), None):
+            raise InvalidInput(hint)
         with explaining_disk_errors():
             for path in settings.claimed_paths(context.data_dir):
                 check_owner(path.resolve(), self.writes)
@@ -92,7 +94,6 @@ class Kind:
         prepare_threads(context.settings.threads)
         if self.spreads:
             context.spread(predicts=self.predicts)
-        context.warn(*_unread_escapes(settings))
         with explaining_disk_errors():
             result = self._module("run").run(settings, context)
         advice = {"next_step": self.next_step} if self.next_step and result.outputs else {}

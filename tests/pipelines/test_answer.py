@@ -18,6 +18,7 @@ from tests.server.serving import served, wait_until
 from tests.support.models import END, save_tiny
 from tests.support.random_verifier import write_verifier
 from tests.support.services import ask, service_on
+from tests.support.upstreams import mock_upstream
 
 RECIPE = Recipe(
     prompt_template="Q: {question}\nA:", chat=False, n=2, max_new_tokens=3, temperature=0.8, grading="exact"

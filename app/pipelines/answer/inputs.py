@@ -21,13 +21,6 @@ class InputRow:
     question: Question
     answer: str | None = None  # to be checked
 
-    def as_input(self) -> dict[str, Any]:
-        question = self.question
-        turns = [*question.history, {"role": "user", "content": question.text}]
-        own = {"messages": turns} if question.history else {"question": question.text}
-        choices = question.choices and {"label": list(question.choices), "text": list(question.choices.values())}
-        return {**question.fields, **own, **({"choices": choices} if choices else {})}
-
     def as_written(self) -> dict[str, Any]:
         own = {"id": self.id, "question": self.question.shown, "answer": self.answer}
         return {name: value for name, value in own.items() if value is not None}
@@ -40,7 +33,7 @@ def read_inputs(settings: AnswerSettings, recipe: Recipe | None, notes: Notes) -
     for row in rows:
         try:
             if recipe:
-                recipe.render(recipe.question(row.as_input()))
+                recipe.render(recipe.question(row.question.as_input()))
         except InvalidInput as error:
             raise InvalidInput(f"{row.where}: {error}") from None
     return rows

@@ -58,7 +58,9 @@ def _decided(rows: list[InputRow], settings: AnswerSettings, predict: Predict, c
         part = slice(start, start + QUESTIONS_PER_REQUEST)
         own = {"answers": [row.answer for row in rows[part]]} if settings.mode == "check" else {"seed": seeds[part]}
         try:
-            return start, predict({"inputs": [row.as_input() for row in rows[part]], "parameters": parameters | own})
+            return start, predict(
+                {"inputs": [row.question.as_input() for row in rows[part]], "parameters": parameters | own}
+            )
         except InvalidInput as error:
             name, _, place = (error.field or "").removeprefix("parameters.").partition("[")
             is_of_a_row = name in ("inputs", "answers") and (place := place.partition("]")[0]).isdecimal()
