@@ -7,7 +7,6 @@ overlap, and a job marked as running whose lock is free was interrupted.
 import json
 import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -27,7 +26,7 @@ from ..core.system import describe_ending, require_posix
 from ..pipelines.context import Context
 from ..pipelines.kinds import KINDS, Kind
 from ..pipelines.ownership.claims import claimed
-from ..pipelines.ownership.owners import JOBS_FOLDER
+from ..pipelines.ownership.owners import JOBS_FOLDER, remove
 from ..pipelines.replies import replies_folder
 from ..store.states import Manifest
 from . import worker
@@ -79,10 +78,12 @@ class Supervisor:
                     f"Job {job_id} has not finished the store {name}: resume the job, or delete the store first"
                 )
         self.table.remove(job_id)
-        for path in (self._data_dir / name for name in outputs):
-            if replies_folder(path).exists():
+        for name in outputs:  # what only a resume would have used
+            path = self._data_dir / name
+            kept = [replies_folder(path), path.with_name(f".{path.name}.receipts")]
+            if any(map(Path.exists, kept)) and not self.table.writer_of(name):
                 with suppress(Conflict), claimed(writes=[path]):
-                    shutil.rmtree(replies_folder(path))
+                    remove(kept)
 
     def cancel(self, job_id: str) -> Job:
         """Returns once the worker is gone, so that the job's files have stopped changing."""

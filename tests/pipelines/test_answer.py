@@ -70,11 +70,12 @@ def expected(http, questions=QUESTIONS, verifier="quiz"):
 def test_the_command_prints_each_answer_or_its_reason_in_order(http, tmp_path):
     (tmp_path / "q.txt").write_text("\n\n".join(QUESTIONS))
     cut_off = expected(http).count((None, "cut_off"))
-    assert 0 < cut_off < 24
+    answered = sum(answer is not None for answer, _ in expected(http))
+    assert cut_off and answered
     for file in (tmp_path / "q.txt", http.data / "q.csv"):
         run = command(http, "answer", file, "--verifier", "quiz")
         assert decisions(run.stdout) == expected(http)
-        assert f"Answered {24 - cut_off} of 24" in run.stderr and f"Abstained: {cut_off} cut_off" in run.stderr
+        assert f"Answered {answered} of 24" in run.stderr and f" {cut_off} cut_off" in run.stderr
     assert json.loads(run.stdout.splitlines()[7]).items() >= {"id": "q7", "question": QUESTIONS[7]}.items()
     (tmp_path / "q.txt").write_text("Who?\n" * 7 + "x" * 10**5)
     with pytest.raises(InvalidInput, match=r"q\.txt, line 8: "):
