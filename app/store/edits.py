@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -36,9 +36,7 @@ def correct_label(
     return sample
 
 
-def copy_store(
-    store: StateStore, folder: Path, samples: Iterable[Sample] | Callable[[Sample], Sample], settings: Mapping[str, Any]
-) -> None:
+def copy_store(store: StateStore, folder: Path, samples: Iterable[Sample], settings: Mapping[str, Any]) -> None:
     """The states are hard links where the disk has them, so a copy costs only its rows."""
     make_folder(folder)
     for name in store.state_files:
@@ -49,7 +47,7 @@ def copy_store(
     anew |= {"identity": Manifest().identity, "files": store.manifest.files | {ROWS: Extent()}}
     manifest = store.manifest.model_copy(update=anew)
     with atomic_write(folder / ROWS) as file:
-        file.writelines(map(manifest.add, map(samples, store) if callable(samples) else samples))
+        file.writelines(map(manifest.add, samples))
     manifest.write(folder)
 
 

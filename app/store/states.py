@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "lasttoken state store", 3
 ROWS, PROMPT, GREEDY, SKIPPED = "rows.jsonl", "prompt.f32", "greedy", "skipped.jsonl"
-TRAFFIC = "traffic.json"  # the recordings that an unfinished store is being collected from
+TRAFFIC = ".traffic.json"  # the recordings that an unfinished store is being collected from
 MARK_EVERY = 4096
 FLOAT = np.dtype("<f4")
 StoreDtype = Literal["float32", "float16"]

@@ -5,10 +5,10 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from lasttoken import Client, Settings, StateStore, Verifier
+from lasttoken import Settings, StateStore, Verifier
 from lasttoken.cli import app
 from lasttoken.core.errors import InvalidInput
-from lasttoken.evaluation import metrics, page
+from lasttoken.evaluation import metrics
 from lasttoken.service import Service
 from tests.server.serving import served
 from tests.support.models import save_tiny
@@ -82,7 +82,6 @@ def command(*words):
     ids=["SQuAD", "TriviaQA", "MMLU", "chat log"],
 )
 def test_from_the_file_to_a_verifier(server, make, flags, prompt, references, from_rows, monkeypatch):
-    monkeypatch.setattr(page, "plots", lambda report: {})  # most of the time, and tested with the report
     monkeypatch.setattr(metrics, "REPLICATES", 20)
     http, folder = server
     name = make.__name__
@@ -92,7 +91,7 @@ def test_from_the_file_to_a_verifier(server, make, flags, prompt, references, fr
 
     shown = command(*collect, "--preview")["preview"][1]
     assert prompt in shown["prompt"] and shown.get("references") == references
-    command(*collect, *steered, "--n", 2, "--output", folder / name)
+    command(*collect, *steered, "--n", 2, "--grading", "contains", "--output", folder / name)
     store = StateStore(folder / name)
     if references:
         assert [each.label for each in store] == [
@@ -111,13 +110,14 @@ def test_from_the_file_to_a_verifier(server, make, flags, prompt, references, fr
         assert "Warning" not in run.stderr
     bare = http.post("/predict", json={"inputs": "Which?", "parameters": {"mode": "answer", "verifier": name}}).json()
     if make is squad:
-        assert "needs each row's own context, title" in bare["error"]
+        assert "needs the field title, context" in bare["error"]
         (folder / "bare.csv").write_text("title,question\nRooms,Which?\n")
-        with pytest.raises(InvalidInput, match=r"bare\.csv.*needs the column context"):
+        with pytest.raises(InvalidInput, match=r"bare\.csv.*context}, which is none of"):
             command("answer", folder / "bare.csv", "--verifier", name, "--url", http.url)
     elif make is mmlu:
-        assert "trained on multiple choices" in bare["warning"]
+        assert "lacks choices" in bare["error"]
     elif make is chat_log:
         turns = chat_log()[0]["messages"][:-1]
-        asked = [Client(http.url).answer(each, name, n=1, return_token_ids=True) for each in (turns, turns[-1:])]
-        assert len(asked[0].prompt_token_ids[0]) > len(asked[1].prompt_token_ids[0])
+        check = {"mode": "check", "verifier": name, "answers": ["A"]}
+        checked = http.post("/predict", json={"inputs": [turns], "parameters": check}).json()
+        assert checked["score"] == pytest.approx(Verifier.load(folder / "verifiers" / name).score(store)[:1], abs=1e-4)

@@ -9,7 +9,7 @@ from typing import Any
 from ...data.examples import Example
 from ...data.template import Template
 from ...grading.grader import Grader
-from ...store.sample import Sample
+from ...store.sample import LabelSource, Sample
 from .settings import CollectSettings
 
 SAMPLES_PER_REQUEST = 32
@@ -38,6 +38,7 @@ def samples_of(
     batch: list[Example], reply: dict[str, Any], settings: CollectSettings, grader: Grader, id_ending: str = ""
 ) -> list[Sample]:
     samples, to_grade = [], []
+    source: LabelSource = "made" if settings.make_examples else "feedback" if settings.traffic else "dataset"
     places = [(example, index) for example in batch for index in range(settings.samples_for(example))]
     for row, (example, index) in enumerate(places):
         is_text, logprobs = example.kind == "text", reply["logprobs"][row]
@@ -50,7 +51,7 @@ def samples_of(
             text=reply["generated"][row] if given is None else given,
             answer_start=(reply["answer_start"][row] or None) if "answer_start" in reply else None,
             label=example.label,
-            label_source=("feedback" if settings.traffic else "dataset") if example.is_labelled else None,
+            label_source=source if example.is_labelled else None,
             target=example.target,
             spans=example.spans,
             hit_cap=reply["hit_cap"][row],

@@ -7,7 +7,7 @@ from ...api.options import StateOptions
 from ...core.errors import InvalidInput, TooLarge
 from ...core.strict import FilledText, Integer, Number, Seed
 from ...data.dataset import Dataset
-from ...data.examples import Example, Findings, read_examples
+from ...data.examples import Example, read_examples
 from ...grading.grader import TakesGradingFunction
 from ...store.states import GREEDY, ROWS, StoreDtype
 from ...upstream.client import upstream
@@ -37,6 +37,7 @@ class CollectSettings(TakesGradingFunction, Prompting, StateOptions, Dataset, Jo
         None, description="Default: embed the rows that have a label, and generate the rest. check keeps every token."
     )
     references_from: FilledText | None = Field(None, description="An upstream that answers rows with no references.")
+    make_examples: bool = Field(False, description="For check mode: make right and wrong answers from the passages.")
     preview: bool = Field(False, description="Only check the rows, and show the first prompts and references.")
     trial: bool = Field(True, description="Try a few rows first, and stop if nothing could be learnt from them.")
     n: Integer = Field(8, ge=1, description="Answers per question. At temperature 0 the default is 1.")
@@ -50,6 +51,7 @@ class CollectSettings(TakesGradingFunction, Prompting, StateOptions, Dataset, Jo
     @classmethod
     def respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
         implied: dict[str, Any] = {"output": "preview"} if data.get("preview") else {}  # it is not written
+        implied |= {"mode": "check"} if data.get("make_examples") else {}
         implied |= {"n": 1} if data.get("temperature") == 0 else {}
         implied |= {"traffic": True} if data.keys() & {"traffic_of", "traffic_days"} else {}
         implied |= {"skip_bad_rows": True} if (implied | data).get("traffic") else {}  # nobody can mend a recording
@@ -59,18 +61,24 @@ class CollectSettings(TakesGradingFunction, Prompting, StateOptions, Dataset, Jo
     def _fit_together(self) -> Self:
         if sum(map(bool, (self.input_file, self.dataset, self.traffic))) != 1:
             raise ValueError("give one of input_file, dataset and traffic")
+        if self.make_examples and self.mode != "check":
+            raise ValueError("make_examples needs the mode check")
         if self.subset and not self.dataset:
             raise ValueError("subset needs dataset")
         return self
 
     @property
     def needs_references(self) -> bool:
-        return not (self.grading_function or self.references_from or self.judge)
+        return not (self.grading_function or self.references_from or self.judge or self.make_examples)
 
     @property
     def receipts(self) -> Path:
         """What upstreams have replied so far. It lies beside the store, since the trial comes before that is made."""
         return self.output.with_name(f".{self.output.name}.receipts")
+
+    def as_dataset(self) -> Dataset:
+        """Answers that are yet to be made are not looked for in the file."""
+        return self.model_copy(update={"mode": "generate"}) if self.make_examples else self
 
     def samples_for(self, example: Example) -> int:
         return self.n if example.kind == "generate" else 1
@@ -96,6 +104,6 @@ class CollectSettings(TakesGradingFunction, Prompting, StateOptions, Dataset, Jo
             upstream(self.references_from, context.settings, field="references_from")
         self.grader(context.settings)
         if self.input_file and not self.recipe_of and (size := self.input_file.stat().st_size) < _CHEAP_TO_OPEN_BYTES:
-            for _ in read_examples(self, Findings()):
+            for _ in read_examples(self.as_dataset()):
                 if size > _CHEAP_TO_READ_BYTES:
                     break

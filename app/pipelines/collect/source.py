@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
+from ...checking.made import made_answers
 from ...core.errors import InvalidInput
-from ...data.dataset import Dataset, TableSettings  # noqa: F401
+from ...data.dataset import TableSettings  # noqa: F401
 from ...data.examples import Example, Findings, read_examples
 from ...grading.choices import picked
 from ...grading.declining import declines
@@ -17,7 +18,6 @@ from .defaults import with_recipe
 from .settings import CollectSettings
 from .traffic import Recordings
 
-Source = Dataset
 _TAUGHT_AT_ONCE = 64
 _TEACHERS_TOKENS = 4096  # room to reason
 
@@ -29,7 +29,7 @@ class Examples:
         self.recordings = Recordings.of(given, context) if given.traffic else None
         self.settings = with_recipe(given, self.recordings.verifier if self.recordings else given.recipe_of, context)
         self.grader = self.settings.grader(context.settings, self.settings.receipts)
-        self.dataset: Dataset = self.settings
+        self.dataset = self.settings.as_dataset()
         if self.recordings:
             reading = self.settings.model_dump(include={"prompt_template", "limit", "skip_bad_rows"})
             self.dataset = self.recordings.model_copy(update=reading)
@@ -37,7 +37,7 @@ class Examples:
 
         self.findings, self.kinds, self.parts = Findings(), Counter[str](), set[str]()
         ids, has_spans = set(), False
-        for example in read_examples(self.dataset, self.findings, self._check):
+        for example in self._read(self.findings):
             self.kinds[example.kind] += 1
             self.parts.update(example.question.parts)
             has_spans |= example.spans is not None
@@ -51,7 +51,7 @@ class Examples:
         return self.kinds.total()
 
     def __iter__(self) -> Iterator[Example]:
-        return read_examples(self.dataset, check=self._check)
+        return self._read(Findings())
 
     @property
     def samples(self) -> int:
@@ -85,6 +85,10 @@ class Examples:
             given = {each.number: self._references(each, reply) for each, reply in zip(lacking, replies, strict=True)}
             yield from (replace(each, references=given.get(each.number, each.references)) for each in part)
 
+    def _read(self, findings: Findings) -> Iterator[Example]:
+        examples = read_examples(self.dataset, findings, self._check)
+        return _made(list(examples), self.settings.seed) if self.settings.make_examples else examples
+
     def _references(self, example: Example, reply: Reply | None) -> list[str] | None:
         """None where the teacher did not answer: that does not show that the question has no answer."""
         whole = text = answer_of(reply.text) if reply else ""
@@ -104,3 +108,11 @@ class Examples:
         if example.question.history and self.settings.chat is False:
             raise InvalidInput("a system prompt or a conversation needs chat; without it, use prompt_template")
         self.understood(example)
+
+
+def _made(rows: list[Example], seed: int) -> Iterator[Example]:
+    counts = Counter[int]()
+    for made in made_answers([row.question for row in rows], seed):
+        row = replace(rows[made.index], kind="answer", question=made.question, answer=made.answer, references=None)
+        yield replace(row, id=f"{row.id}/{counts[made.index]}", label=0 if made.spans else 1, spans=made.spans)
+        counts[made.index] += 1

@@ -18,7 +18,7 @@ def summary(store: StateStore) -> dict[str, Any]:
         questions.add(sample.question_key)
     tally = ", ".join(f"{counts[name]:,} {name.replace('_', ' ')}" for name in _STANDINGS if counts[name])
     findings = troubles(counts, store.manifest.settings, _WORTH_TELLING)
-    next_step = f"Train a verifier on the store {store.path.name} with train-verifier."
+    next_step = "Train a verifier on this store with train-verifier."
     if counts["unlabelled"] + counts["cut_off"] == len(store):
         next_step += " With no labels, review then certifies an accuracy."
     return {

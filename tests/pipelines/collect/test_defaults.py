@@ -1,6 +1,7 @@
 """What `collect` does unasked, and where its rows and references come from besides a file."""
 
 import json
+import zlib
 
 import pytest
 
@@ -13,6 +14,7 @@ from lasttoken.pipelines.paths import Paths
 from lasttoken.review.recorder import Recorder
 from lasttoken.review.traffic import Record
 from lasttoken.store.states import StateStore
+from lasttoken.verifier.recipe import Recipe
 from tests.support.models import save_tiny
 from tests.support.upstreams import mock_upstream
 
@@ -132,7 +134,7 @@ def test_recorded_questions_are_asked_once_each(job, tmp_path):
         ("a0", "Who?", None, None),
         ("a1", "Why?", chat[:1], None),
     ]
-    assert job.report["skipped"] == 1 and not (store.path / "traffic.json").exists()
+    assert job.report["skipped"] == 1 and not (store.path / ".traffic.json").exists()
 
 
 def test_answers_with_spans_keep_every_token_and_are_never_cut(job):
@@ -145,3 +147,36 @@ def test_answers_with_spans_keep_every_token_and_are_never_cut(job):
     assert len(store.tokens()) == sum(each.n_tokens for each in store)
     with pytest.raises(InvalidInput, match=r"line 2: .*(never cut|context of 256)"):
         job([row, row | {"context": "x" * 300}], "long")
+
+
+def test_examples_are_made_from_passages(job):
+    passages = [f"The shop in {town} opens at {hour} each day." for town, hour in (("Leeds", 9), ("York", 8))]
+    store = job([{"question": "When?", "context": each} for each in passages], make_examples=True)
+    assert {(each.label, bool(each.spans), each.label_source) for each in store} == {
+        (1, False, "made"),
+        (0, True, "made"),
+    }
+    assert len({each.group for each in store}) == 2 and len({each.id for each in store}) == len(store)
+    assert all(len(each.token_ends) == len(each.token_logprobs) == each.n_tokens for each in store)
+
+
+def test_a_verifier_gives_its_recipe_and_layers(job, model, monkeypatch):
+    recipe = Recipe(prompt_template="Q: {question}", n=3, chat=False, **YES_OR_NO).model_dump(mode="json")
+    monkeypatch.setattr(model.predictor, "verifier", {"quiz": {"recipe": recipe, "layer": 1, "position": "text"}}.get)
+    store = job(questions(1, reference="1"), recipe_of="quiz", n=2)
+    assert Recipe.among(store.manifest.settings) == Recipe.model_validate(recipe | {"n": 2})
+    assert (store.layers, store.origin.position) == ([1, store.origin.layer], "text")
+
+
+def test_a_store_that_an_earlier_release_left_unfinished_is_resumed_with_its_settings(job):
+    store = job(questions(2, reference="1"), n=2, layers=[], **YES_OR_NO)
+    manifest = json.loads((store.path / "manifest.json").read_text())
+    rows = [each.model_dump(exclude={"item", "label_source", "label_reason"}, exclude_unset=True) for each in store]
+    lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    (store.path / "rows.jsonl").write_bytes(lines)
+    manifest["files"]["rows.jsonl"] = {"bytes": len(lines), "crc32": zlib.crc32(lines)}
+    del manifest["identity"], manifest["settings"]["traffic"]
+    old = {"version": 2, "complete": False, "cursor": {"examples": 2, "sha256": "0"}}
+    (store.path / "manifest.json").write_text(json.dumps(manifest | old))
+    resumed = job(questions(3, reference="1"), resume=True, response_format=YES_OR_NO["response_format"])
+    assert [each.item for each in resumed] == list("001122")
