@@ -34,14 +34,17 @@ class Speculation:
 
     def drafted(self, step: Step, max_tokens: int) -> Step:
         rows = len(step.chunks)
-        if step.tokens > rows or 2 * rows > self._fixed_cost:  # more rows leave no time to spare
+        if step.tokens > rows or rows > 2 * self._fixed_cost:
             return step
-        least_chance, room = rows / (self._fixed_cost + rows), (max_tokens - rows) // rows
+        # In a batch the arithmetic is the bound, and a kept guess also costs its own turn of the sampler.
+        few = 2 * rows <= self._fixed_cost
+        cost = rows if few else 2 * rows
+        least_chance, room = cost / (self._fixed_cost + cost), (max_tokens - rows) // rows
         only_bulk, chunks = all(chunk.bulk for chunk in step.chunks), []
         for chunk in step.chunks:
             sequence, draft = chunk.sequence, []
             decoding = sequence.output and chunk.end == sequence.num_tokens and not sequence.finish_reason
-            if decoding and (only_bulk or not chunk.bulk):
+            if decoding and (only_bulk or not chunk.bulk) and (few or not sequence.sampling.temperature):
                 if sequence not in self._lookups:
                     self._lookups[sequence] = _Lookup(sequence.prompt)
                 most = min(room, sequence.sampling.max_new_tokens - len(sequence.output))
