@@ -100,8 +100,8 @@ def test_parts_from_two_models_are_not_joined(host):
     ("body", "message"),
     [
         ({"inputs": ["fine"] * 5 + [""]}, r"inputs\[5\]"),
-        ({"inputs": ["a", "b"], "parameters": {"seed": [1, 2, 3]}}, "seed has 3 entries for 2 inputs"),
-        ({"inputs": ["a", "b"], "parameters": {"mode": "embed", "answers": ["x"]}}, "answers has 1 entries"),
+        ({"inputs": ["a", "b"], "parameters": {"seed": [1, 2, 3]}}, "seed: 3 given for 2 inputs"),
+        ({"inputs": ["a", "b"], "parameters": {"mode": "embed", "answers": ["x"]}}, "answers: 1 given"),
         ({"inputs": "a", "parameters": {"max_new_token": 5}}, "max_new_token: unknown field"),
         ({"inputs": "a", "parameters": {"temperature": float("nan")}}, "temperature"),
         ({"inputs": "a", "stream": True}, "stream"),

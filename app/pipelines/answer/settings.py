@@ -7,9 +7,9 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_va
 
 from ...core.errors import InvalidInput
 from ...core.strict import FilledText, Integer, Number, Seed
+from ...data.dataset import TableSettings
 from ...upstream.client import upstream
 from ...verifier.versions import FOLDER, Verifiers, check_name
-from ..collect.source import TableSettings
 from ..context import Context
 from ..job_settings import InputPath, JobSettings, OutputPath
 
