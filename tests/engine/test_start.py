@@ -45,7 +45,7 @@ def narrow(path, keep=()):
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "phi3", "lean_hybrid"])
 def test_a_second_start_checks_nothing_and_gives_the_same_bits(name, tmp_path, checks):
-    path = narrow(save_tiny(tmp_path, name))
+    path = narrow(save_tiny(tmp_path, name, tie_word_embeddings=name in ("gemma3", "phi3")))
     first, second = answer(path), answer(path)
     assert first["kernels"] == "lean" and len(checks) == 1
     assert (first["hidden"], first["fingerprint"]) == (second["hidden"], second["fingerprint"])

@@ -13,6 +13,7 @@ from ..kernels.cpu import attention, hybrid, products
 from ..kernels.cpu.attention import NO_WINDOW
 from ..kernels.cpu.attention_plan import plan_attention
 from ..kernels.cpu.lean_step import Inputs, Memory, Work, lean_step
+from ..kernels.cpu.packing import unpacked_rows
 from ..kernels.cpu.recurrent import Chunks
 from ..kernels.cpu.team import team_size
 from ..kernels.cpu.tiles import ROWS, aligned, as_tensor, element_type, elements, round_up
@@ -27,6 +28,7 @@ class LeanRunner:
     def __init__(self, outline: Outline, tensors: dict[str, torch.Tensor]) -> None:
         self.outline = outline
         self._dtype = element_type(outline.dtype)
+        self._vocabulary = outline.parameters["model.embed_tokens.weight"][0][0]
         self._threads = team_size()
         self._embeddings, self._model, self._hybrid = take_weights(outline, tensors)
         self._buffers: dict[str, NDArray] = {}
@@ -53,11 +55,13 @@ class LeanRunner:
         model = self._model._replace(embeddings=self._embedded(batch.tokens))
         lean_step(self._threads, Work(model, self._inputs(batch, layers), memory, self._hybrid_part(batch)))
         states = dict(zip(layers, torch.from_numpy(memory.states), strict=True))
-        return StepOutput(states, [torch.from_numpy(memory.logits[:, : len(self._embeddings)])])
+        return StepOutput(states, [torch.from_numpy(memory.logits[:, : self._vocabulary])])
 
     def _embedded(self, tokens: NDArray) -> NDArray:
         """The step's own rows, so that the whole table can stay as narrow as it is stored."""
-        rows, scale = self._embeddings[torch.from_numpy(tokens)].to(self.outline.dtype), self.outline.embedding_scale
+        table, scale = self._embeddings, self.outline.embedding_scale
+        rows = unpacked_rows(self._model.head, tokens) if table is None else table[torch.from_numpy(tokens)]
+        rows = rows.to(self.outline.dtype)
         return elements(rows if scale == 1 else rows * scale)
 
     def _inputs(self, batch: PackedBatch, layers: list[int]) -> Inputs:

@@ -36,14 +36,15 @@ def from_model(model: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def take_weights(outline: Outline, tensors: dict[str, Tensor]) -> tuple[Tensor, Model, hybrid.Weights | None]:
-    """The embeddings, as they are stored, and all else packed. Takes each out of `tensors`, so that it can go."""
+def take_weights(outline: Outline, tensors: dict[str, Tensor]) -> tuple[Tensor | None, Model, hybrid.Weights | None]:
+    """The embeddings as stored, unless the head has them, and all else packed. Each leaves `tensors`, so it can go."""
     whole, offset = _Module(outline, tensors, ""), outline.norm_offset
     body, shared, added = whole / "model", _Stacks(outline.stored), _Stacks(outline.stored)
-    embeddings = body.take("embed_tokens.weight").clone()  # which lets go of the mapped checkpoint
-    head = whole.joined("lm_head") if whole.has("lm_head") else (embeddings, torch.zeros(len(embeddings)))
-    shared.add(1, {"head": head}, {})
-    del head
+    table, tied = body.take("embed_tokens.weight"), not whole.has("lm_head")
+    shared.add(1, {"head": (table, torch.zeros(len(table))) if tied else whole.joined("lm_head")}, {})
+    embeddings = None if tied and outline.stored != torch.int8 else table.clone()  # which lets go of the checkpoint
+    width = table.shape[1]
+    del table
     layers = [body / f"layers.{index}" for index in range(outline.depth)]
     attends = np.array([layer.has("self_attn.o_proj") for layer in layers], np.int64)
     for layer, has_attention in zip(layers, attends, strict=True):
@@ -59,7 +60,7 @@ def take_weights(outline: Outline, tensors: dict[str, Tensor]) -> tuple[Tensor, 
         heads=Heads(*outline.heads),
         epsilon=outline.epsilon,
         gate=outline.gate,
-        embeddings=np.empty((0, embeddings.shape[1]), element_type(outline.dtype)),  # each step brings its own
+        embeddings=np.empty((0, width), element_type(outline.dtype)),  # each step brings its own
         rotations=np.array(outline.rotary.of_layers),
         windows=np.full(attends.sum(), NO_WINDOW),
         attends=attends,

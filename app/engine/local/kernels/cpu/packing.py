@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -52,6 +54,13 @@ def pack(into: Matrices, index: int, weight: Tensor | tuple[Tensor, Tensor], bia
             _lay_out(integers.contiguous().view(torch.int16), strips[..., SCALE_BYTES:].view(torch.int16))
         else:
             _lay_out(padded.to(strips.dtype).contiguous().view(torch.int32), strips.view(torch.int32))
+
+
+def unpacked_rows(matrices: Matrices, rows: NDArray) -> Tensor:
+    """Some outputs' weights in the first matrix, as they were packed. Not for int8."""
+    strips = matrices.weights[0].view(np.int32)
+    columns = strips.reshape(*strips.shape[:3], -1, LANES)[rows // LANES % 2, rows // PANEL, :, :, rows % LANES]
+    return as_tensor(np.ascontiguousarray(columns).reshape(len(rows), -1).view(matrices.weights.dtype))
 
 
 def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
