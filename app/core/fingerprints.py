@@ -1,8 +1,8 @@
-"""A model's fingerprint is WEIGHTS-DESCRIPTION. Files of format version 1 hold the first part alone."""
+"""A model's fingerprint is WEIGHTS-DESCRIPTION-PROMPTS. Older files hold the first part alone, or the first two."""
 
 
 def same_model(first: str | None, second: str | None) -> bool:
-    """Where one names no description, the weights decide."""
-    if first and second and not ("-" in first and "-" in second):
-        return first.partition("-")[0] == second.partition("-")[0]
-    return first == second
+    """The parts that both have decide."""
+    if not (first and second):
+        return first == second
+    return all(ours == theirs for ours, theirs in zip(first.split("-"), second.split("-"), strict=False))

@@ -33,6 +33,14 @@ _CONSTANTS = (
     *("ssm_in_multiplier", "ssm_out_multiplier"),
     *("num_experts_per_tok", "top_k_experts", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"),
 )
+# When fingerprints were first stored, these kept some of the settings above under other names, which they leave out.
+_WITH_OTHER_NAMES = """
+    bailing_hybrid bamba bart bigbird_pegasus blenderbot blenderbot-small bloom codegen ctrl dbrx diffusion_gemma_text
+    ernie4_5_moe ernie4_5_vl_moe_text exaone falcon_h1 gpt-sw3 gpt2 gpt_bigcode gpt_neo gptj hunyuan_v1_moe
+    inkling2_loop_text inkling2_text inkling_text kimi_linear kosmos_2_5_text_model kosmos_2_text_model lfm3
+    longcat_flash marian mbart minicpm3 molmo2_text mpt mvp nemotron_h openai-gpt pegasus pix2struct_text_model plbart
+    pp_formulanet_text prophetnet recurrent_gemma trocr udop whisper xglm xlm xlnet zamba zamba2 dots3_note_text
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +102,17 @@ class ModelSpec:
         return +sizes
 
 
-def describe_config(config: Any) -> dict[str, Any]:
-    """What a `ModelSpec` follows from, and the constants around it. Needs no weights, so every engine has the same."""
-    values = {name: value for name, value in config.to_dict().items() if name in (*_BOUNDARIES, *_CONSTANTS)}
+def describe_config(config: Any, written: dict[str, Any]) -> dict[str, Any]:
+    """What a `ModelSpec` follows from, and the constants around it. Needs no weights, so every engine has the same.
+
+    A setting that transformers has renamed keeps its name here: through its alias, or as config.json has it `written`.
+    """
+    names, values = (*_BOUNDARIES, *_CONSTANTS), config.to_dict()
+    if type(config).__module__.startswith("transformers.") and config.model_type not in _WITH_OTHER_NAMES.split():
+        for name in names:
+            if name not in values:
+                values[name] = values.pop(config.attribute_map.get(name), written.get(name))
+    values = {name: value for name, value in values.items() if name in names}
     if set(values.get("layer_types") or ()) == {"full_attention"}:
         del values["layer_types"]
     return {name: _plain(value) for name, value in values.items() if value is not None}

@@ -14,7 +14,7 @@ with rare_collections():
     from ..engine.local.build import EngineOptions, build_engine
     from ..engine.local.remembered import Stored
     from ..model.hardware import limit_threads
-    from ..model.identity import fingerprint, weight_samples
+    from ..model.identity import fingerprint, shape_of, weight_samples, weights_digest
     from ..model.loading import Checkpoint, ModelSource
     from ..model.notes import Notes
     from ..model.text import TextCodec, load_tokenizer
@@ -35,6 +35,7 @@ class _Known:
     tokenizer_kind: str
     end_tokens: list[int]
     vocabulary: int
+    model_type: str
     fingerprint: str
 
 
@@ -68,18 +69,19 @@ def _open_here(source: ModelSource, options: EngineOptions) -> ServedModel:
     stored = Stored(checkpoint.tensors, notes) if notes else None
     if known := notes and notes.read("config", [_Known]):
         tokenizer = _tokenizer_of_kind(known.tokenizer_kind, checkpoint)
-        codec = TextCodec(tokenizer, known.end_tokens, known.vocabulary)
+        codec = TextCodec(tokenizer, known.end_tokens, known.vocabulary, known.model_type)
         engine = build_engine(checkpoint.load, options, codec, stored)
         return ServedModel(engine, codec, known.fingerprint, checkpoint.revision)
 
     vocabulary, end_tokens = checkpoint.config.get_text_config(decoder=True).vocab_size, checkpoint.end_tokens()
     tokenizer = load_tokenizer(*checkpoint.tokenizer_source, source.trust_remote_code)
-    codec = TextCodec(tokenizer, end_tokens, vocabulary)
+    codec = TextCodec(tokenizer, end_tokens, vocabulary, model_type := checkpoint.config.model_type)
     engine = build_engine(checkpoint.load, options, codec, stored)
     samples = weight_samples(checkpoint.folder) + ([checkpoint.adapter.digest()] if checkpoint.adapter else [])
-    identity = fingerprint(samples, checkpoint.config, tokenizer.get_vocab(), options.quantize)
+    weights = weights_digest(samples, shape_of(checkpoint.config), tokenizer.get_vocab())
+    identity = fingerprint(weights, checkpoint.config, checkpoint.folder, codec, options.quantize)
     if notes and _loads_by_name(tokenizer, checkpoint):
-        notes.write("config", _Known(type(tokenizer).__name__, end_tokens, vocabulary, identity))
+        notes.write("config", _Known(type(tokenizer).__name__, end_tokens, vocabulary, model_type, identity))
     return ServedModel(engine, codec, identity, checkpoint.revision)
 
 

@@ -12,7 +12,7 @@ from ..engine.local.build import EngineOptions
 from ..engine.vllm.description import Description
 from ..engine.vllm.engine import VllmEngine
 from ..engine.vllm.link import Link
-from ..model.identity import fingerprint
+from ..model.identity import fingerprint, shape_of
 from ..model.loading import Checkpoint, ModelSource
 from ..model.text import TextCodec, load_tokenizer
 
@@ -39,8 +39,9 @@ def open_on_vllm(url: str, settings: Settings) -> tuple[VllmEngine, TextCodec, s
         _adopt(settings, vllm)
         checkpoint, tokenizer = _our_copy(settings, vllm)
         vocabulary = checkpoint.config.get_text_config(decoder=True).vocab_size
-        codec = TextCodec(tokenizer, checkpoint.end_tokens(), vocabulary)
-        identity = fingerprint(vllm.weight_samples, checkpoint.config, tokenizer.get_vocab())
+        codec = TextCodec(tokenizer, checkpoint.end_tokens(), vocabulary, checkpoint.config.model_type)
+        weights = link.start(link.weights_digest(shape_of(checkpoint.config), vllm.instance)).result()
+        identity = fingerprint(weights, checkpoint.config, checkpoint.folder, codec)
         engine = VllmEngine(link, vllm, codec)
         on_failure.pop_all()
     return engine, codec, identity, vllm.revision
@@ -54,7 +55,7 @@ def _adopt(settings: Settings, vllm: Description) -> None:
         settings.model = vllm.model
     if settings.model == vllm.model:
         settings.revision = settings.revision or vllm.revision
-    if not vllm.weight_samples:
+    if not vllm.weights:
         raise LoadFailed(f"Cannot identify the model: vLLM has no model*.safetensors of {vllm.model} on its disk")
 
 

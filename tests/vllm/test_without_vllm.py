@@ -3,14 +3,18 @@
 import json
 import random
 import socket
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from lasttoken_vllm import PROTOCOL, weights
+from lasttoken_vllm import PROTOCOL, versions, weights
 from lasttoken_vllm.cli import vllm_arguments
 from lasttoken_vllm.last_layer import finisher
+from lasttoken_vllm.layers import check_inner_states
+from lasttoken_vllm.reader import StateReader
 from lasttoken_vllm.rows import Row
 from lasttoken_vllm.schemas import Wanted as Told
 from transformers import AutoTokenizer
@@ -23,7 +27,7 @@ from lasttoken.engine.sampling import Sampling
 from lasttoken.engine.vllm import description
 from lasttoken.engine.vllm.rows import RowReader
 from lasttoken.engine.vllm.self_check import check_inner_layers
-from lasttoken.model.identity import weight_samples
+from lasttoken.model.identity import weight_samples, weights_digest
 from lasttoken.model.text import TextCodec
 from tests.server.serving import served
 from tests.support.models import SMOL, byte_tokenizer, save_tiny
@@ -72,6 +76,76 @@ def test_the_plugin_samples_a_checkpoint_as_we_do(tmp_path):
     torch.save(load_file(folder / "model.safetensors"), tmp_path / "pytorch_model.bin")
     for each in (folder, tmp_path, weights.weights_folder(SMOL, None, None)):
         assert weights.weight_samples(each) == sorted(set(weight_samples(each))) != []
+        shape, vocabulary = ["llama", 2, 64, None], {"b": 0, "a": 1}
+        theirs = weights.weights_digest(weights.weight_samples(each), shape, vocabulary)
+        assert theirs == weights_digest(weight_samples(each), shape, vocabulary)
+
+
+def test_a_checkpoint_with_very_many_experts_is_sampled_at_some(tmp_path):
+    from safetensors.numpy import save_file
+
+    names = [f"layers.{n}.mlp.experts.{expert}.up_proj.weight" for n in range(82) for expert in range(512)]
+    names += [f"layers.{n}.self_attn.o_proj.weight" for n in range(82)]
+    save_file({name: np.full((1, 1), n, np.float32) for n, name in enumerate(names)}, tmp_path / "model.safetensors")
+    samples = weights.weight_samples(tmp_path)
+    assert samples == sorted(weight_samples(tmp_path)) and 3500 < len(samples) < 5000
+    read = {names[int(np.frombuffer(sample, np.float32)[0])] for sample in samples}
+    assert read >= set(names[-82:]) and len({name.split(".")[1] for name in read if "experts" in name}) == 82
+
+
+@pytest.mark.parametrize(
+    ("version", "taken"), [("0.31.9", False), ("0.32.0+cpu", True), ("0.36.1", True), ("0.37", False)]
+)
+def test_the_versions_of_vllm_that_are_taken(version, taken, monkeypatch):
+    monkeypatch.setattr(versions, "version", lambda _: version)
+    assert (versions.version_fault() is None) == taken
+
+
+def test_inner_layers_are_refused_by_a_models_class():
+    plain, sparse = type("Plain", (), {}), type("DeepseekV32ForCausalLM", (), {})
+    check_inner_states(["LlamaForCausalLM"], plain, True)
+    for refused in (
+        (["JambaForCausalLM"], plain, False),
+        (["GlmMoeDsaForCausalLM"], plain, True),
+        ([], type("Heir", (sparse,), {}), True),
+    ):
+        with pytest.raises(ValueError, match="leave --layers out"):
+            check_inner_states(*refused)
+
+
+def test_states_that_cannot_be_read_fail_their_rows_and_not_the_worker():
+    reader = StateReader([2, -1], 4, str, lambda states: states, torch.device("cpu"))
+
+    def step(name, layers):
+        asked = SimpleNamespace(extra_args={"lasttoken": {"layers": [2], "final": True, "max_new_tokens": 0}})
+        new = SimpleNamespace(req_id=name, sampling_params=asked, prompt_token_ids=[5, 6], num_computed_tokens=0)
+        scheduled = SimpleNamespace(
+            finished_req_ids=[],
+            scheduled_new_reqs=[new],
+            scheduled_cached_reqs=SimpleNamespace(req_ids=[], num_computed_tokens=[]),
+            num_scheduled_tokens={name: 2},
+        )
+        reader.admit(scheduled)
+        return reader.pick(reader.gather(scheduled, [name], layers), {name: [7]})[name]
+
+    for name, layers in {"one short": [torch.ones(2, 4)], "narrow": [torch.ones(2, 4), torch.ones(2, 2)]}.items():
+        news = step(name, layers)
+        assert news["length"] == 0 and "did not give each token's state" in news["fault"]
+    assert list(step("whole", [torch.ones(2, 4)] * 2)["end"]["states"]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        ({}, "bfloat16"),
+        ({"quantization": "fp8"}, "bfloat16+fp8-weights"),
+        ({"kv_dtype": "fp8_e4m3"}, "bfloat16+fp8_e4m3-kv"),
+        ({"quantization": "fp8", "config": {"quantization_config": {}}}, "bfloat16"),  # its fingerprint tells
+    ],
+)
+def test_what_vllm_rounds_is_part_of_its_precision(given, dtype):
+    blank = dict.fromkeys(each.name for each in fields(description.Description))
+    assert description.Description(**blank | {"dtype": "bfloat16", "layers": [2]} | given).facts().dtype == dtype
 
 
 def test_the_last_state_is_normed_and_unscaled_wherever_the_model_does_that():
@@ -119,7 +193,7 @@ def test_the_command_passes_vllms_flags_on_and_yields_to_them():
 
 
 def test_another_protocol_or_an_unchecked_vllm_is_refused():
-    with pytest.raises(LoadFailed, match=r"9\.0 speaks protocol 2"):
+    with pytest.raises(LoadFailed, match=r"9\.0 speaks protocol 3"):
         description.Description.read({"protocol": PROTOCOL + 1, "plugin_version": "9.0"})
     with pytest.raises(LoadFailed, match="needs vLLM"):
         description.Description.read({"protocol": PROTOCOL, "fault": "needs vLLM 0.32"})

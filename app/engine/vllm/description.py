@@ -1,13 +1,12 @@
 """What the plugin says of the model that its vLLM has loaded."""
 
-import base64
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from ...core.errors import LoadFailed
 from ..protocol import EngineFacts
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 @dataclass(frozen=True)
@@ -20,13 +19,14 @@ class Description:
     config: dict[str, Any] | None  # its config.json
     overrides: dict[str, Any]  # of that config
     vocabulary: str  # a digest
-    weight_samples: list[bytes] = field(repr=False)
+    weights: str | None  # a digest of their samples
     layers: list[int]  # on offer, the last first
     width: int
     device: str
     ranks: int
     dtype: str
     quantization: str | None
+    kv_dtype: str | None  # if it is not `dtype`
     context: int
     block_tokens: int
     kv_capacity_tokens: int
@@ -42,14 +42,21 @@ class Description:
             )
         if "fault" in reply:
             raise LoadFailed(f"Cannot use this vLLM: {reply['fault']}")
-        reply = reply | {"weight_samples": list(map(base64.b64decode, reply["weight_samples"]))}
         return cls(**{each.name: reply[each.name] for each in fields(cls)})
+
+    @property
+    def precision(self) -> str:
+        """A quantized checkpoint shows in the fingerprint. What vLLM rounds by itself shows here."""
+        config = self.config or {}
+        as_stored = any("quantization_config" in each for each in (config, config.get("text_config") or {}))
+        rounded = {"weights": None if as_stored else self.quantization, "kv": self.kv_dtype}
+        return self.dtype + "".join(f"+{kind}-{what}" for what, kind in rounded.items() if kind)
 
     def facts(self) -> EngineFacts:
         weights = f", with {self.quantization} weights" if self.quantization else ""
         return EngineFacts(
             device=self.device if self.ranks == 1 else f"{self.device} x{self.ranks}",
-            dtype=self.dtype,
+            dtype=self.precision,
             runner="vllm",
             runner_reason=f"vLLM {self.vllm_version} and lasttoken-vllm {self.plugin_version}{weights}",
             kernels="vllm",
@@ -65,10 +72,10 @@ class Description:
     def lost_since(self, first: "Description") -> str | None:
         """What a restarted vLLM no longer has of all that callers were promised."""
         changes = {
-            "its weights": self.weight_samples != first.weight_samples,
+            "its weights": self.weights != first.weights,
             "its config": (self.config, self.overrides) != (first.config, first.overrides),
             "its tokenizer": self.vocabulary != first.vocabulary,
-            "its precision": (self.dtype, self.quantization) != (first.dtype, first.quantization),
+            "its precision": (self.precision, self.quantization) != (first.precision, first.quantization),
             "the layers on offer": not set(self.layers) >= set(first.layers),
             "its context length": self.context < first.context,
         }

@@ -61,6 +61,12 @@ class Link:
     async def describe(self) -> Description:
         return Description.read(await self._get("/model"))
 
+    async def weights_digest(self, shape: list[Any], instance: str) -> str:
+        """The first part of the fingerprint. It is made there, since the samples of a large model are many."""
+        body = json.dumps({"shape": shape, "instance": instance}).encode()
+        async with self._request("POST", "/weights", body) as response:
+            return json.loads(await response.aread())
+
     async def status(self) -> dict[str, Any]:
         return await self._get("/status")
 

@@ -73,7 +73,7 @@ def _states(events: list[Event], row: int) -> dict[int, ByLayer]:
 def _compare(name: str, found: ByLayer, expected: ByLayer, before: ByLayer, vllm: Description) -> None:
     for layer, state in expected.items():
         allowed = _ROUNDED_SHARE * np.linalg.norm(state - before[layer])
-        if vllm.dtype == "float32" and not vllm.quantization:
+        if vllm.precision == "float32" and not vllm.quantization:
             allowed = min(allowed, _FLOAT32_SHARE * np.linalg.norm(state))
         if not (distance := np.linalg.norm(found[layer] - state)) <= allowed:
             where = "the last layer before its norm" if layer == BEFORE_NORM else f"layer {layer}"

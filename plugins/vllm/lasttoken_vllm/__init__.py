@@ -6,6 +6,6 @@ where a row ends, `scheduler` ends it there, and `endpoint` streams it.
 
 __version__ = "0.1.0"
 
-PROTOCOL = 1  # of the routes; lasttoken refuses any other
+PROTOCOL = 2  # of the routes; lasttoken refuses any other
 NAME = "lasttoken"  # of the entry point, and of our key in vLLM's free-form dictionaries
 ROUTES = "/v1/lasttoken"  # under /v1, where vLLM's API key guards them

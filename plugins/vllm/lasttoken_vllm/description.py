@@ -32,6 +32,7 @@ async def describe(engine: Any) -> dict[str, Any]:
         return versions | {"fault": "it has the plugin's routes alone; start it with `lasttoken-vllm serve`"}
     loaded = (await engine.collective_rpc("lasttoken_loaded"))[0]
     vocabulary = sorted(cached_tokenizer_from_config(model).get_vocab().items())
+    dtype, kv_dtype = str(model.dtype).removeprefix("torch."), config.cache_config.cache_dtype
     return {
         **versions,
         **loaded,
@@ -41,7 +42,8 @@ async def describe(engine: Any) -> dict[str, Any]:
         "vocabulary": sha256(json.dumps(vocabulary).encode()).hexdigest(),
         "device": current_platform.device_type,
         "ranks": config.parallel_config.world_size_across_dp,
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": dtype,
+        "kv_dtype": None if kv_dtype in ("auto", dtype) else kv_dtype,
         "quantization": model.quantization,
         "context": model.max_model_len - 1,  # the token drawn after a row's last needs a place too
         "block_tokens": config.cache_config.block_size,

@@ -9,7 +9,7 @@ from starlette.background import BackgroundTask
 from . import NAME, ROUTES
 from .description import current_load, describe
 from .generation import Generation, Readings
-from .schemas import Body, Pruning, row_name
+from .schemas import Body, Pruning, Shape, row_name
 
 
 class Endpoint:
@@ -19,6 +19,7 @@ class Endpoint:
     def attach_router(self, app: FastAPI) -> None:
         app.get(f"{ROUTES}/model")(self.model)
         app.get(f"{ROUTES}/status")(self.status)
+        app.post(f"{ROUTES}/weights")(self.weights)
         app.post(f"{ROUTES}/generate")(self.generate)
         app.post(f"{ROUTES}/prune")(self.prune)
 
@@ -36,9 +37,12 @@ class Endpoint:
         load = current_load(self._engine.vllm_config)
         return JSONResponse({"instance": self._description.get("instance"), "load": load})
 
+    async def weights(self, body: Shape) -> str:
+        self._check_instance(body.instance)
+        return (await self._engine.collective_rpc("lasttoken_weights", args=(body.shape,)))[0]
+
     async def generate(self, body: Body) -> StreamingResponse:
-        if body.instance != self._description.get("instance"):
-            raise HTTPException(503, "it has restarted, and has yet to be checked")
+        self._check_instance(body.instance)
         lines = Generation(self._engine, self._readings, self._description["layers"], body).lines()
 
         async def abort_the_rest() -> None:
@@ -48,3 +52,7 @@ class Endpoint:
 
     async def prune(self, body: Pruning) -> None:
         await self._engine.collective_rpc("lasttoken_prune", args=([row_name(body.name, row) for row in body.rows],))
+
+    def _check_instance(self, instance: str) -> None:
+        if instance != self._description.get("instance"):
+            raise HTTPException(503, "it has restarted, and has yet to be checked")

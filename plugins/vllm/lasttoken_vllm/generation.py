@@ -169,7 +169,10 @@ class Generation:
 
 
 def _end(output: Any, answer: list[int]) -> dict[str, Any]:
-    result = (output.kv_transfer_params or {}).get(NAME, {}).get("end")
+    news = (output.kv_transfer_params or {}).get(NAME, {})
+    if fault := news.get("fault"):
+        raise RuntimeError(fault)
+    result = news.get("end")
     if (reason := output.outputs[0].finish_reason) == "abort":
         raise Interrupted("it aborted a row")
     if result is None:

@@ -71,6 +71,11 @@ class Body(Strict):
     cache_salt: str | None = None
 
 
+class Shape(Strict):
+    shape: list[Any]
+    instance: str
+
+
 class Pruning(Strict):
     name: str  # of a request
     rows: list[NonNegativeInt]

@@ -4,7 +4,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from . import __version__
 
-OLDEST, NEWEST = (0, 32), (0, 35)
+OLDEST, NEWEST = (0, 32), (0, 36)
 
 
 def version_fault() -> str | None:

@@ -1,16 +1,17 @@
 """vLLM's worker, with a reader behind each forward."""
 
-import base64
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.model_executor.models.interfaces import EagleModelMixin, supports_eagle3
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -18,10 +19,10 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from . import NAME
 from .last_layer import finisher
-from .layers import inner_layers, offered_layers
+from .layers import check_inner_states, inner_layers, offered_layers
 from .reader import Gathered, StateReader
 from .stops import Decode
-from .weights import weight_samples, weights_folder
+from .weights import weight_samples, weights_digest, weights_folder
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
@@ -39,6 +40,9 @@ class Worker(StockWorker):
         _refuse_unreadable(config)
         depth = config.model_config.hf_text_config.num_hidden_layers
         inner = inner_layers(config.additional_config.get(NAME, []), depth)
+        if inner:
+            kind = get_model_cls(config.model_config)
+            check_inner_states(config.model_config.architectures, kind, supports_eagle3(kind))
         super().load_model(*args, **kwargs)
         if inner:
             _return_inner_layers(self.model_runner, inner)
@@ -48,10 +52,19 @@ class Worker(StockWorker):
         if get_tensor_model_parallel_rank() == 0:
             layers = offered_layers(inner, depth)
             self._reader = StateReader(layers, width, _decoder(config.model_config), finish, self.device)
-            self._loaded = {"instance": uuid.uuid4().hex, "layers": layers, "width": width, **_identity(config)}
+            revision, self._samples = _identity(config)
+            weights = sha256(b"".join(self._samples)).hexdigest() if self._samples else None
+            self._loaded = {"instance": uuid.uuid4().hex, "layers": layers, "width": width}
+            self._loaded |= {"revision": revision, "weights": weights}
 
     def lasttoken_loaded(self) -> dict[str, Any] | None:
         return self._loaded
+
+    def lasttoken_weights(self, shape: list[Any]) -> str | None:
+        if self._loaded is None:
+            return None
+        vocabulary = cached_tokenizer_from_config(self.vllm_config.model_config).get_vocab()
+        return weights_digest(self._samples, shape, vocabulary)
 
     def lasttoken_prune(self, names: list[str]) -> None:
         if self._reader:
@@ -123,10 +136,7 @@ def _refuse_unreadable(config: Any) -> None:
 
 def _return_inner_layers(runner: Any, layers: list[int]) -> None:
     """Through the outputs that vLLM keeps for EAGLE 3. Set before the first forward, they are part of its graphs."""
-    model = runner.get_model()
-    if not supports_eagle3(model):
-        raise ValueError(f"--layers: vLLM's {type(model).__name__} returns only its last layer")
-    model.set_aux_hidden_state_layers(tuple(layers))
+    runner.get_model().set_aux_hidden_state_layers(tuple(layers))
     runner.use_aux_hidden_state_outputs = True
     add = EagleModelMixin._maybe_add_hidden_state
 
@@ -144,11 +154,8 @@ def _decoder(model_config: Any) -> Decode:
     return partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-def _identity(config: Any) -> dict[str, Any]:
-    """Read at load, so that it describes the weights in memory whatever happens to the files."""
+def _identity(config: Any) -> tuple[str | None, list[bytes]]:
+    """The Hub's commit, and samples. Read at load, so that they describe the weights in memory whatever happens."""
     model, load = config.model_config, config.load_config
     folder = None if load.load_format == "dummy" else weights_folder(model.model, model.revision, load.download_dir)
-    return {
-        "revision": folder.name if folder and folder != Path(model.model) else None,  # the Hub's commit
-        "weight_samples": [base64.b64encode(sample).decode() for sample in weight_samples(folder)] if folder else [],
-    }
+    return folder.name if folder and folder != Path(model.model) else None, weight_samples(folder) if folder else []
