@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_files
 from ..core.errors import LoadFailed, one_line
 from .adapter import CONFIG as ADAPTER_CONFIG
 from .adapter import Adapter, find
-from .hardware import fastest_cpu_dtype, free_bytes
+from .hardware import card_for, fastest_cpu_dtype, free_bytes, usable_device
 from .weights import mapped_tensors, widened_on_use
 
 _TOWERS = {"vision_tower", "vision_model", "visual", "audio_tower"}  # of a multimodal wrapper; text never reaches them
@@ -66,7 +66,7 @@ class Checkpoint:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._source.device == "auto" and not torch.cuda.is_available() else self._source.device
+        return usable_device(self._source.device)
 
     @property
     def tokenizer_source(self) -> tuple[str, str | None]:
@@ -107,6 +107,8 @@ class Checkpoint:
         options = {"config": config, "device_map": device, "output_loading_info": True}
         try:
             tensors = {}
+            if device == "auto" and torch.cuda.device_count() > 1:  # on several, it could have no CUDA graphs
+                options["device_map"] = card_for(self._weight_bytes(dtype, quantized)) or device
             if device == "cpu" and not quantized:
                 dtype = fastest_cpu_dtype() if dtype == "auto" else dtype
                 outline = self._outline()
@@ -173,6 +175,12 @@ class Checkpoint:
         with torch.device("meta"):
             remote = self._source.trust_remote_code
             return self._auto_class().from_config(self._text_only_config(), trust_remote_code=remote)
+
+    def _weight_bytes(self, dtype: Any, quantized: bool) -> int:
+        if quantized and (stored := sum(tensor.nbytes for tensor in self.tensors().values())):
+            return stored
+        stated = self.config.dtype or self.config.get_text_config(decoder=True).dtype or torch.float32
+        return self._outline().num_parameters() * (stated if dtype == "auto" else dtype).itemsize
 
     def _check_fit(self, outline: Any, dtype: torch.dtype) -> None:
         needed, free = outline.num_parameters() * dtype.itemsize, free_bytes("cpu")

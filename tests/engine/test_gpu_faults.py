@@ -1,5 +1,7 @@
 """Faults that show only on GPUs, met here through stand-ins."""
 
+import logging
+import os
 import random
 import weakref
 from dataclasses import replace
@@ -20,6 +22,7 @@ from lasttoken.engine.local.scheduling.memory import Memory
 from lasttoken.engine.local.scheduling.scheduler import Scheduler
 from lasttoken.engine.protocol import NewToken, Prompt, Request, Wanted
 from lasttoken.engine.sampling import Sampling
+from lasttoken.model import hardware
 from lasttoken.model.loading import Checkpoint, ModelSource
 from tests.gpu import cases
 from tests.support.cards import FIRST, SECOND, Cards
@@ -134,7 +137,54 @@ def test_layers_spill_to_the_cpu_only_when_that_is_asked_for(tmp_path, monkeypat
         return model, report
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", spilling)
     with pytest.raises(LoadFailed, match="cpu_offload"):
         Checkpoint(ModelSource(path)).load()
     assert Checkpoint(ModelSource(path, cpu_offload=True)).load().hf_device_map["lm_head"] == "cpu"
+
+
+@pytest.mark.parametrize(("shares", "place"), [((2, 2), "cuda:0"), ((1, 2, 2), "cuda:1"), ((1, 1), "auto")])
+def test_auto_takes_one_card_if_the_model_fits_there(shares, place, tmp_path, monkeypatch):
+    """Each card has so many times the weights' size free."""
+    path, load, places = save_tiny(tmp_path, "llama"), AutoModelForCausalLM.from_pretrained, []
+    size = (tmp_path / "model.safetensors").stat().st_size
+
+    def noting(*arguments, **options):
+        places.append(options["device_map"])
+        return load(*arguments, **options | {"device_map": "cpu"})
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(shares))
+    monkeypatch.setattr(hardware, "free_bytes", lambda card: size * shares[torch.device(card).index])
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", noting)
+    Checkpoint(ModelSource(path)).load()
+    assert places == [place]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine with no card")
+def test_a_cuda_build_with_no_card_says_why_and_refuses_where_one_is_expected(tmp_path, monkeypatch, caplog):
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", too_old)
+    monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(hardware, "_say_once", logging.getLogger().warning)
+    monkeypatch.setattr(os, "environ", {})
+    assert hardware.usable_device("auto") == "cpu" and "too old" in caplog.text
+
+    def refusal(asked):
+        with pytest.raises(LoadFailed, match=r"CUDA 13\.0.*too old.*set device to cpu") as failure:
+            Checkpoint(ModelSource(save_tiny(tmp_path / "model", "llama"), device=asked)).load()
+        return str(failure.value)
+
+    assert "device is cuda:1" in refusal("cuda:1")
+    os.environ["NVIDIA_DRIVER_CAPABILITIES"] = "compute"  # as in the image
+    assert "NVIDIA_DRIVER_CAPABILITIES is set" in refusal("auto")
+    os.environ.clear()
+    (tmp_path / "nvidia0").touch()
+    assert "nvidia0" in refusal("auto")
+    assert hardware.usable_device("cpu") == "cpu"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    assert hardware.usable_device("auto") == "cpu"
