@@ -12,9 +12,14 @@ x-gpus: &gpus
 x-server: &server
   ports:
     - "${LASTTOKEN_PUBLISH:-127.0.0.1:8000}:8000"
-  environment: # passed on where they are set
+  environment:
+    # With no key, it takes only requests that name this machine or one of these services.
+    - LASTTOKEN_ALLOW_NO_KEY=true
+    - LASTTOKEN_ALLOWED_HOSTS=${LASTTOKEN_ALLOWED_HOSTS:-localhost,lasttoken,lasttoken-gpu,lasttoken-on-vllm}
+    # Passed on where they are set.
     - LASTTOKEN_MODEL
     - LASTTOKEN_DTYPE
+    - LASTTOKEN_RECORD
     - LASTTOKEN_API_KEY
     - LASTTOKEN_ADMIN_KEY
     - HF_TOKEN

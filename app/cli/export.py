@@ -24,7 +24,7 @@ def register(app: typer.Typer) -> None:
     ) -> None:
         """Write handler.py, requirements.txt and the package, for a Hugging Face Inference Endpoint."""
         from ..deploy.export import export_endpoint
-        from ..verifier.verifier import Verifiers
+        from ..verifier.versions import Verifiers
 
         settings = parse(Settings, values)
         trained = Verifiers(settings.data_dir / "verifiers")

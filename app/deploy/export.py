@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..core.errors import Conflict, InvalidInput, one_line
 from ..core.files import atomic_write
+from ..review.certificates import FILE as CERTIFICATES
 from ..verifier.verifier import WEIGHTS
 
 _PACKAGE = Path(__file__).parents[1]
@@ -54,18 +55,7 @@ _FOR_THE_HOST = """\
 """
 
 # For the server, the commands and the reports.
-_NOT_FOR_THE_HANDLER = {
-    "fastapi",
-    "httpx",
-    "matplotlib",
-    "prometheus-client",
-    "pyarrow",
-    "rich",
-    "scikit-learn",
-    "scipy",
-    "typer",
-    "uvicorn",
-}
+_NOT_FOR_THE_HANDLER = {"fastapi", "matplotlib", "openpyxl", "prometheus-client", "pyarrow", "rich", "typer", "uvicorn"}
 # The platform installs afresh at each start, and these two decide the numbers.
 _PINNED = {"torch", "transformers"}
 
@@ -76,16 +66,22 @@ def export_endpoint(
     """`verifiers` maps names to folders. A refusal comes before the first write."""
     if adapter and (folder / "adapter_config.json").is_file():
         raise InvalidInput(f"{folder} is an adapter itself, and the handler merges that one", "adapter")
+    # Without its certificates, a verifier would serve a level that an audit has withdrawn.
+    of_verifiers = {
+        Path("verifiers", name, file): source / file
+        for name, source in verifiers.items()
+        for file in (WEIGHTS, CERTIFICATES)
+    }
     files = {
         **{_COPY / name: (_PACKAGE / name).read_bytes() for name in _package_files(_PACKAGE)},
         **(_adapter_files(adapter) if adapter else {}),
-        **{Path("verifiers", name, WEIGHTS): (source / WEIGHTS).read_bytes() for name, source in verifiers.items()},
+        **{name: source.read_bytes() for name, source in of_verifiers.items() if source.exists()},
         Path("requirements.txt"): _FOR_THE_HOST.encode(),
         Path("handler.py"): _handler(bool(adapter)).encode(),
     }
     _check_room(folder, list(files))
     present = (ours / name for ours in (_COPY, _ADAPTER) for name in _package_files(folder / ours))
-    stale = [name for name in present if name not in files]
+    stale = [name for name in (*present, *of_verifiers) if name not in files and (folder / name).is_file()]
     changed = [name for name, content in files.items() if not _holds(folder / name, content)]
     replaced = sorted([*stale, *(name for name in changed if (folder / name).exists())], key=lambda p: len(p.parts))
     if replaced and not overwrite:
@@ -95,7 +91,7 @@ def export_endpoint(
     for name in stale:
         (folder / name).unlink()
     for name in changed:
-        with atomic_write(folder / name) as file:
+        with atomic_write(folder / name, private=False) as file:
             file.write(files[name])
 
 

@@ -25,7 +25,7 @@ from lasttoken.deploy.export import export_endpoint
 from tests.support.random_verifier import write_verifier
 from tests.support.stock import TOLERANCE, Stock, difference
 
-PROJECT = Path(__file__).parents[1]
+PROJECT = Path(__file__).parents[2]
 IDS = [100, 200, 300]
 # As both hosts do it: by file path, with one positional argument, and without an entry in sys.modules.
 HOST = """
@@ -180,6 +180,20 @@ def test_an_adapter_travels_with_the_export(tiny_llama, tmp_path):
     assert exported_handler(out).SETTINGS == {} and contents(out / "lasttoken-adapter") == {}
 
 
+def test_a_verifiers_certificates_travel_with_it_and_all_can_be_read(tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    source.mkdir()
+    for name in ("verifier.safetensors", "certificates.json", "report.json"):
+        (source / name).write_text(name)
+    export_endpoint(out, {"judge": source})
+    assert set(map(str, contents(out / "verifiers" / "judge"))) == {"verifier.safetensors", "certificates.json"}
+    usual = (source / "report.json").stat().st_mode
+    assert {path.stat().st_mode for path in out.rglob("*") if path.is_file()} == {usual}
+    (source / "certificates.json").unlink()
+    export_endpoint(out, {"judge": source}, overwrite=True)
+    assert list(map(str, contents(out / "verifiers" / "judge"))) == ["verifier.safetensors"]
+
+
 def test_exporting_again_changes_nothing(tmp_path):
     export_endpoint(tmp_path, {})
     stamps = {path: path.stat().st_ino for path in tmp_path.rglob("*")}
@@ -187,12 +201,12 @@ def test_exporting_again_changes_nothing(tmp_path):
     assert {path: path.stat().st_ino for path in tmp_path.rglob("*")} == stamps
 
 
-@pytest.mark.parametrize("name", ["handler.py", "requirements.txt", "lasttoken/errors.py", "lasttoken/older.py"])
+@pytest.mark.parametrize("name", ["handler.py", "requirements.txt", "lasttoken/core/errors.py", "lasttoken/older.py"])
 def test_a_file_that_differs_is_replaced_only_on_request(tmp_path, name):
     (tmp_path / "config.json").write_text("{}")
     export_endpoint(tmp_path, {})
     clean = contents(tmp_path)
-    (tmp_path / "lasttoken" / "schemas.py").unlink()
+    (tmp_path / "lasttoken" / "__main__.py").unlink()
     (tmp_path / name).write_text("mine")
     before = contents(tmp_path)
     with pytest.raises(errors.Conflict, match=f"{name}.*--overwrite"):
