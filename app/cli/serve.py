@@ -1,15 +1,16 @@
 """`lasttoken serve`."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import typer
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
-from ..api.schemas import describe
 from ..core.errors import InvalidInput
 from ..core.settings import Settings
-from ..core.system import prepare_threads
+from ..core.strict import describe
+from ..core.system import prepare_threads, rare_collections
 from .options import options_from
 
 _SECRETS = {"api_key", "admin_key", "vllm_api_key"}  # a flag would show them to every user of the machine
@@ -38,6 +39,8 @@ def serve(**given: Any) -> None:
 
         cluster.run(settings)
     else:
-        from ..server import gateway, lifecycle
+        with ExitStack() as starting:
+            starting.enter_context(rare_collections())
+            from ..server import gateway, lifecycle
 
-        lifecycle.run(gateway.Gateway(settings))
+            lifecycle.run(gateway.Gateway(settings), on_loaded=starting.close)

@@ -1,5 +1,6 @@
 """How a model marks its reasoning and its tool calls."""
 
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +9,7 @@ from .reasoning import PROMPT_END_TOKENS, Markers
 __all__ = ["PROMPT_END_TOKENS"]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_TAG = re.compile(r"\s*(<[\w|\uff5c\u2581:]+>|\[\w+\])")
 
 
 class ResponseLayout:
@@ -22,6 +24,18 @@ class ResponseLayout:
         self.reasoning_names = ["reasoning", *declared]  # what a chat template may call it, beside reasoning_content
         self.declares_reasoning = bool(own and declared)
         self.markers = Markers(self.fields[name] for name in declared)
+        self.call_opening = _call_opening(self.fields) if self.calls_tools else None
+        """The tag with which the model starts a call, if it has one for that alone."""
+
+
+def _call_opening(fields: dict[str, Any]) -> str | None:
+    def first_tags(field: dict[str, Any]) -> set[str]:
+        words = field.get("open") or [field.get("open_pattern", "").removeprefix(r"\s*").replace("\\", "")]
+        return {tag[1] for word in ([words] if isinstance(words, str) else words) if (tag := _TAG.match(word))}
+
+    others = (first_tags(field) for name, field in fields.items() if name != "tool_calls")
+    tags = first_tags(fields["tool_calls"]).difference(*others)
+    return tags.pop() if len(tags) == 1 else None
 
 
 def _family_template(tokenizer: Any, model_type: str | None) -> dict[str, Any]:

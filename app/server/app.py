@@ -14,7 +14,7 @@ from .gateway import Gateway
 from .keys import require_api_key
 from .openapi import DocumentedApp
 from .request_log import RequestLog
-from .routers import embed, openai, operations, predict, tokenizer, verifiers
+from .routers import embed, openai, operations, predict, review, tokenizer, verifiers
 
 
 def create_app(gateway: Gateway, admin: Admin | None) -> FastAPI:
@@ -33,11 +33,13 @@ def create_app(gateway: Gateway, admin: Admin | None) -> FastAPI:
     for router in (predict.router, embed.router, tokenizer.router, verifiers.router, operations.router):
         app.include_router(router, dependencies=keyed, responses=errors)
     app.include_router(openai.router, dependencies=keyed, responses=_errors(failures.OpenAIError))
+    app.include_router(review.router, dependencies=keyed, responses=errors)
     health_checks = [Depends(admin.check_data_dir)] if admin else []
     app.include_router(operations.open_router, dependencies=health_checks, responses=errors)
     if admin:
         app.include_router(admin.router, responses=errors)
-        app.include_router(operations.admin_router, dependencies=[Depends(admin.require_key)], responses=errors)
+        for router in (operations.admin_router, review.admin_router):
+            app.include_router(router, dependencies=[Depends(admin.require_key)], responses=errors)
         app.include_router(console.router)
     return app
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import mmap
+import threading
 import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
@@ -40,37 +42,62 @@ async def pieces(request: Request, settings: Settings) -> AsyncGenerator[bytes, 
 
 
 class Bodies:
-    """Used on the event loop only. Bytes count as they come, so a length that is only declared takes no room."""
+    """Bytes count as they come, so a length that is only declared takes no room."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         kept = settings.max_open_body_bytes // _KEPT_FOR_SMALL
         self._room_for_large = max(settings.max_open_body_bytes - kept, settings.max_body_bytes)
         self._room = self._room_for_large + kept
+        self._lock = threading.Lock()
+        self._open_large = 0
         self.open_bytes = 0
 
-    async def read(self, request: Request, held: ExitStack) -> memoryview:
-        """The body counts until `held` closes, since what is made of it takes memory in proportion."""
+    async def read(self, request: Request, held: ExitStack) -> "Body":
+        """The body counts until `held` closes."""
         declared = 0 if "transfer-encoding" in request.headers else int(request.headers.get("content-length", 0))
-        self._check(declared, declared)
-        size = 0
-
-        @held.callback
-        def release() -> None:
-            self.open_bytes -= size
-
+        self._check_size(declared)
+        body, size = Body(self), 0
+        held.callback(body.count, 0)
         # Mapped pages cost nothing until written, and go back at once. The heap would keep what refused bodies took.
         with memoryview(mmap.mmap(-1, declared or self._settings.max_body_bytes)) as room:
             async for piece in pieces(request, self._settings):
-                self._check(max(declared, size + len(piece)), len(piece))
+                self._check_size(size + len(piece))
+                body.count(size + len(piece))
                 room[size : size + len(piece)] = piece
                 size += len(piece)
-                self.open_bytes += len(piece)
-            return held.enter_context(room[:size])
+            body.content = held.enter_context(room[:size])
+        return body
 
-    def _check(self, size: int, more: int) -> None:
+    def change(self, before: int, after: int) -> int:
+        """Counts one body at another size, and returns that. The largest still fits while it is the only large one."""
+        after = min(after, self._room_for_large)
+        with self._lock:
+            large = self._open_large + after * (after > LARGE_BYTES) - before * (before > LARGE_BYTES)
+            if after > before and (large > self._room_for_large or self.open_bytes + after - before > self._room):
+                limit = self._settings.max_open_body_bytes
+                raise Overloaded(f"Open requests have filled their limit of {limit} bytes (max_open_body_bytes)")
+            self._open_large = large
+            self.open_bytes += after - before
+        return after
+
+    def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_bytes):
             raise TooLarge(f"larger than the limit of {limit} bytes (max_body_bytes)", "body")
-        if more and self.open_bytes + more > (self._room_for_large if size > LARGE_BYTES else self._room):
-            limit = self._settings.max_open_body_bytes
-            raise Overloaded(f"Open requests' bodies have filled their limit of {limit} bytes (max_open_body_bytes)")
+
+
+@dataclass
+class Body:
+    budget: Bodies
+    content: memoryview = field(init=False)
+    counted: int = 0
+
+    def count(self, size: int) -> None:
+        """First its bytes, then what is made of them."""
+        self.counted = self.budget.change(self.counted, size)
+
+    def __enter__(self) -> memoryview:
+        return self.content
+
+    def __exit__(self, *_: object) -> None:
+        self.content.release()

@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from ..api.schemas import refusal
 from ..core import errors
+from ..core.strict import refusal
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, Tag
 
-from ..api.schemas import FilledText, TokenIds
+from ..api.options import TokenIds
+from ..core.strict import FilledText
 
 
 def _shape(value: Any) -> str | None:

@@ -2,22 +2,28 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+import orjson
 from fastapi import APIRouter
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
-from ..api.schemas import PredictRequest, parse
+from ..api.request import PredictRequest
 from ..core.errors import InvalidInput, Overloaded, Unavailable
 from ..core.settings import Settings
+from ..core.strict import parse
+from ..service.budget import Share
 from ..service.results import Delta, Extras
 from . import failures
-from .bodies import Bodies
+from .bodies import Bodies, Body
 from .json_body import work_on
 from .json_reply import event_chunks, in_threads, json_response
 from .metrics import Metrics
@@ -27,10 +33,21 @@ if TYPE_CHECKING:
     from ..service import Call, Service
 
 
-class Stream(Protocol):
-    def events(self, delta: Delta) -> Iterable[Any]: ...
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+# A request waits in its thread while its schema is compiled, and those without one must not wait behind it.
+_with_schemas = ThreadPoolExecutor(16, thread_name_prefix="schema")
 
-    def closing_events(self) -> Iterable[Any]: ...
+
+class Stream:
+    def events(self, delta: Delta) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def closing_events(self) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def failure(self, body: dict[str, Any]) -> Any:
+        """The last event of a stream that fails, from the body of the plain error."""
+        return body
 
 
 @dataclass(frozen=True)
@@ -41,7 +58,8 @@ class Exchange:
     reply: Callable[["Call"], Any]
     stream: Callable[["Call"], Stream] | None = None
     extras: Extras | None = None
-    inputs_name: str = "inputs"  # what this protocol calls them, for error messages
+    names: Mapping[str, str] = field(default_factory=dict)  # what this protocol calls our fields, for error messages
+    reply_bytes: int = 0  # what the protocol's reply holds beyond the service's rows
 
 
 Translate = Callable[[Any, "Service"], Exchange | dict[str, Any]]
@@ -90,6 +108,7 @@ class Gateway:
 
     def open(self, service: "Service") -> None:
         self.metrics.engine_stats = service.stats
+        self.metrics.open_reply_bytes.set_function(lambda: service.budget.used)
         self._service = service
 
     def require_service(self) -> "Service":
@@ -99,7 +118,9 @@ class Gateway:
         return self._service
 
     async def answer(self, request: Request, model: type[BaseModel], translate: Translate) -> Response:
-        service, loop, progress = self.require_service(), asyncio.get_running_loop(), asyncio.Event()
+        """All that a request holds is counted until its reply's last byte is sent, or its caller is gone."""
+        service, left, progress = self.require_service(), threading.Event(), asyncio.Event()
+        loop, share = asyncio.get_running_loop(), Share(service.budget)
 
         def call_on_loop(function: Callable[[], None]) -> None:
             with suppress(RuntimeError):  # the engine can outlive the loop by a moment
@@ -109,39 +130,58 @@ class Gateway:
             if not progress.is_set():
                 call_on_loop(progress.set)
 
-        def submit(data: Any) -> Response | tuple[Exchange, "Call"]:
-            exchange = translate(parse(model, data), service)
-            if not isinstance(exchange, Exchange):
-                return json_response(exchange)
-            with _naming_inputs(exchange.inputs_name):
-                return exchange, service.submit(
-                    exchange.request, exchange.extras, wake if exchange.request.stream else None
+        def submit(exchange: Exchange) -> "Call":
+            if left.is_set():
+                raise ClientDisconnect
+            with renaming(exchange.names):
+                share.grow(exchange.reply_bytes)
+                return service.submit(
+                    exchange.request, exchange.extras, wake if exchange.request.stream else None, left
                 )
 
-        with ExitStack() as held:
-            submitted = await work_on(await self._admit(request, held), self.settings, submit)
-            if isinstance(submitted, Response):
-                return submitted
-            exchange, call = submitted
-            held.callback(progress.set)
-            release = held.pop_all().close
-        call.done.add_done_callback(lambda _: call_on_loop(release))
-        if exchange.request.stream:
-            return _EventStream(self._events(request, exchange, call, progress), call)
-        watcher = asyncio.create_task(_cancel_on_disconnect(request, call))
-        await progress.wait()
-        if not watcher.cancel():
-            raise ClientDisconnect
-        return await asyncio.to_thread(self._reply, exchange, call)
+        def begin(data: Any) -> Response | tuple[Exchange, "Call | None"]:
+            exchange = translate(parse(model, data), service)
+            if isinstance(exchange, Exchange):
+                return exchange, submit(exchange) if exchange.request.parameters.answer_schema is None else None
+            share.grow(len(content := orjson.dumps(exchange)))
+            return json_response(Response(content, media_type="application/json"))
 
-    async def _admit(self, request: Request, held: ExitStack) -> memoryview:
-        """Reads the body. It has its bytes of the budget and a place in the queue until `held` closes."""
+        async def watch() -> None:
+            await request.receive()  # with the body read, only a disconnect is left to come
+            left.set()
+            progress.set()
+
+        with ExitStack() as held:
+            held.callback(share.close)
+            in_queue = held.enter_context(ExitStack())
+            body = await self._admit(request, held, in_queue)
+            with ExitStack() as watching:
+                watching.callback(asyncio.create_task(watch()).cancel)
+                if isinstance(begun := await work_on(body, self.settings, begin), Response):
+                    return _Holding(begun, held.pop_all())
+                exchange, call = begun[0], begun[1] or await loop.run_in_executor(_with_schemas, submit, begun[0])
+                held.callback(call.release)
+                in_queue.callback(progress.set)
+                call.done.add_done_callback(lambda _: call_on_loop(in_queue.close))
+                if not exchange.request.stream:
+                    await progress.wait()
+            if left.is_set():
+                raise ClientDisconnect
+            if exchange.request.stream:
+                events = self._events(request, exchange, call, progress)
+                response: Response = StreamingResponse(events, headers=_STREAM_HEADERS, media_type="text/event-stream")
+            else:
+                response = await asyncio.to_thread(self._reply, exchange, call)
+            return _Holding(response, held.pop_all())
+
+    async def _admit(self, request: Request, held: ExitStack, in_queue: ExitStack | None = None) -> Body:
+        """Reads the body, which counts until `held` closes. `in_queue` may give up its place in the queue sooner."""
         self._check_room()
         body = await self.bodies.read(request, held)
         self._check_room()
         self._open_requests += 1
 
-        @held.callback
+        @(in_queue or held).callback
         def leave_queue() -> None:
             self._open_requests -= 1
 
@@ -153,7 +193,7 @@ class Gateway:
             raise Overloaded(f"The queue is full, at its limit of {self.settings.max_queue} requests (max_queue)")
 
     def _reply(self, exchange: Exchange, call: "Call") -> Response:
-        with _naming_inputs(exchange.inputs_name):
+        with renaming(exchange.names):
             self._record(exchange, call)
         return json_response(exchange.reply(call))
 
@@ -173,7 +213,7 @@ class Gateway:
                     yield from stream.closing_events()
             except Exception as error:
                 ended = True
-                yield failures.render(request.scope["path"], error)[1]
+                yield stream.failure(failures.render(request.scope["path"], error)[1])
 
         while True:
             progress.clear()
@@ -185,38 +225,32 @@ class Gateway:
             await progress.wait()
 
     def _record(self, exchange: Exchange, call: "Call") -> None:
-        rows, mode = call.rows(), exchange.request.parameters.mode
-        self.metrics.rows.labels(mode).inc(len(rows))
-        self.metrics.capped_rows.labels(mode).inc(sum(row.hit_cap for row in rows))
+        self.metrics.count_rows(exchange.request.parameters, call.rows())
         if call.first_token_seconds is not None:
             self.metrics.first_token_seconds.observe(call.first_token_seconds)
 
 
-class _EventStream(StreamingResponse):
-    """Cancels its call however it ends. Starlette ends it when the caller leaves."""
+class _Holding(Response):
+    """Lets go of what its request holds, however the reply ends. Starlette ends a stream when the caller leaves."""
 
-    def __init__(self, chunks: AsyncIterator[bytes], call: "Call") -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(chunks, headers=headers, media_type="text/event-stream")
-        self._call = call
+    def __init__(self, response: Response, held: ExitStack) -> None:
+        super().__init__()
+        self._response = response
+        self._held = held
 
-    async def __call__(self, *asgi: Any) -> None:
-        try:
-            await super().__call__(*asgi)
-        finally:
-            self._call.cancel()
-
-
-async def _cancel_on_disconnect(request: Request, call: "Call") -> None:
-    await request.receive()  # with the body read, only a disconnect is left to come
-    call.cancel()
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._held:
+            await self._response(scope, receive, send)
 
 
 @contextmanager
-def _naming_inputs(name: str) -> Iterator[None]:
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Gives an error's field the caller's name for it. `names` are patterns, applied in turn."""
     try:
         yield
     except InvalidInput as error:
-        if error.field and name != "inputs":
-            error.field = re.sub(r"^inputs", name, error.field.removeprefix("parameters."))
+        if error.field and names:
+            error.field = error.field.removeprefix("parameters.")
+            for ours, theirs in names.items():
+                error.field = re.sub(f"^{ours}", theirs, error.field)
         raise

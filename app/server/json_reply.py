@@ -15,10 +15,16 @@ _CHUNK_BYTES = 2**18
 _encoders = ThreadPoolExecutor(2, thread_name_prefix="encoder")
 
 
+class NamedEvent(dict[str, Any]):
+    """A server-sent event whose `type` is its name too."""
+
+
 def json_response(value: Any) -> Response:
     """Call it in a thread: it encodes the first chunk, which is all of an ordinary reply."""
-    if isinstance(value, Response):  # it has an encoding of its own
-        return value
+    if isinstance(value, Response):  # it has an encoding of its own, and the socket would copy it whole
+        content = memoryview(value.body)
+        parts = (bytes(content[at : at + _CHUNK_BYTES]) for at in range(0, len(content), _CHUNK_BYTES))
+        return StreamingResponse(in_threads(parts), headers=value.headers)
     chunks = _chunks(_pieces(value))
     first = next(chunks)
     if len(first) < _CHUNK_BYTES:
@@ -31,7 +37,7 @@ def event_chunks(events: Iterable[Any]) -> Iterator[bytes]:
 
     def pieces() -> Iterator[bytes]:
         for event in events:
-            yield b"data: "
+            yield f"event: {event['type']}\ndata: ".encode() if isinstance(event, NamedEvent) else b"data: "
             yield from [event] if isinstance(event, bytes) else _pieces(event)
             yield b"\n\n"
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from lasttoken import Settings
+from lasttoken.server.keys import check_exposure
 
 
 def lasttoken(*arguments, cwd, **env):
@@ -39,10 +40,17 @@ def test_a_taken_port_ends_the_start_with_one_line(tmp_path):
     assert run.stderr == f"Error: Cannot listen on 127.0.0.1 port {port}: Address already in use\n"
 
 
+def test_an_open_address_needs_a_key_or_the_opt_out(tmp_path):
+    run = lasttoken("serve", "--host", "0.0.0.0", "--port", "0", cwd=tmp_path)
+    (error,) = run.stderr.splitlines()
+    assert run.returncode == 1 and "LASTTOKEN_API_KEY" in error and "--allow-no-key" in error
+    for given in ({"api_key": "sesame"}, {"allow_no_key": True}):
+        check_exposure("0.0.0.0", Settings(**given))
+
+
 @pytest.mark.slow
-def test_an_open_address_gets_a_warning_and_a_missing_model_one_line(tmp_path):
-    flags = ["--host", "0.0.0.0", "--port", "0", "--model", "./no-such-model"]
-    run = lasttoken("serve", *flags, cwd=tmp_path, HF_HUB_OFFLINE="1")
-    warning, listening, error = run.stderr.splitlines()
-    assert run.returncode == 1 and "no LASTTOKEN_API_KEY" in warning and "Listening on" in listening
+def test_a_missing_model_ends_the_start_with_one_line(tmp_path):
+    run = lasttoken("serve", "--port", "0", "--model", "./no-such-model", cwd=tmp_path, HF_HUB_OFFLINE="1")
+    listening, error = run.stderr.splitlines()
+    assert run.returncode == 1 and "Listening on" in listening
     assert error.startswith("Error: ") and "no-such-model" in error

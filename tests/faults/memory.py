@@ -35,7 +35,7 @@ def stall(http, callers):
 
         def send(_):
             connection = sockets.enter_context(socket.create_connection((address.hostname, address.port), 600))
-            connection.sendall(f"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: {SIZE}\r\n\r\n".encode())
+            connection.sendall(f"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: {SIZE}\r\n\r\n".encode())
             with suppress(ConnectionError):
                 for _ in range(SIZE // len(megabyte) - 1):
                     connection.sendall(megabyte)

@@ -56,7 +56,7 @@ def scripted_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def scripted_settings(scripted_model, tmp_path_factory):
-    return Settings(model=scripted_model, dtype="float32", compiled=False, data_dir=tmp_path_factory.mktemp("data"))
+    return Settings(model=scripted_model, dtype="float32", kernels="torch", data_dir=tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,8 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from lasttoken.api.schemas import Parameters, PredictRequest
-from lasttoken.server.json_body import MAX_JSON_VALUES
+from lasttoken.api.request import Parameters, PredictRequest
+from lasttoken.server.json_body import MAX_JSON_OBJECTS, MAX_JSON_VALUES
 from lasttoken.server.routers.openai.requests import ChatRequest, CompletionRequest
 from lasttoken.service import Service
 from tests.server.serving import served
@@ -89,9 +89,12 @@ def test_nesting_at_the_limit_passes(serve_scripted):
         assert http.post("/predict", json={"inputs": [[[5]]]}).status_code == 413
 
 
-def test_a_body_of_too_many_values_is_refused(scripted):
-    response = scripted.post("/predict", json={"inputs": ["a"] * MAX_JSON_VALUES})
-    assert response.status_code == 413 and str(MAX_JSON_VALUES) in response.json()["error"]
+@pytest.mark.parametrize(
+    ("value", "limit"), [(b'"a"', MAX_JSON_OBJECTS), (b"[]", MAX_JSON_OBJECTS), (b"1", MAX_JSON_VALUES)]
+)
+def test_a_body_of_too_many_values_is_refused(scripted, value, limit):
+    response = scripted.post("/predict", content=b'{"inputs": [%b1]}' % ((value + b",") * limit))
+    assert response.status_code == 413 and str(limit) in response.json()["error"]
 
 
 def test_a_large_body_is_refused_with_or_without_a_length(serve_scripted):
@@ -131,6 +134,12 @@ def test_a_reply_past_the_size_limit_is_refused(scripted_settings):
     assert response.status_code == 413 and "100" in response.json()["error"]
 
 
+def test_the_echoes_of_a_prompt_count_against_the_budget(scripted):
+    body = {"prompt": ["-" * 60_000] * 32, "n": 256, "echo": True, "max_tokens": 1}
+    response = scripted.post("/v1/completions", json=body)
+    assert response.status_code == 413 and "max_open_reply_bytes" in response.text
+
+
 def test_embed_refuses_to_cut_a_text_unless_asked(tiny_llama, scripted_settings):
     settings = scripted_settings.model_copy(update={"model": str(tiny_llama)})
     service = Service(settings)
@@ -163,6 +172,6 @@ def test_the_tokenizer_routes_refuse_bad_input(scripted, path, body, named):
 
 def test_unknown_routes_and_methods_have_the_protocols_shape(scripted):
     assert scripted.get("/nowhere").json() == {"error": "Not Found", "error_type": "not_found"}
-    assert scripted.post("/v1/responses").json()["error"]["code"] == "not_found"
+    assert scripted.post("/v1/nowhere").json()["error"]["code"] == "not_found"
     response = scripted.get("/predict")
     assert response.status_code == 405 and response.headers["allow"] == "POST"

@@ -1,4 +1,4 @@
-"""Bodies that stall or crowd in, and the parser of large ones."""
+"""Bodies that stall or crowd in, and the limits on their JSON."""
 
 import json
 import socket
@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
-from lasttoken.core.errors import InvalidInput, TooLarge
+from lasttoken.core.errors import TooLarge
 from lasttoken.server import json_body
 from lasttoken.server.bodies import LARGE_BYTES
 from tests.server.serving import metric, post_unread, wait_until
@@ -25,7 +25,9 @@ def begin(http, line, length, sent):
     address = urlsplit(http.url)
     connection = socket.create_connection((address.hostname, address.port), timeout=60)
     framing = f"Content-Length: {length}\r\n\r\n" if length else f"Transfer-Encoding: chunked\r\n\r\n{2**30:x}\r\n"
-    connection.sendall(f"{line} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key\r\n{framing}".encode() + b" " * sent)
+    connection.sendall(
+        f"{line} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key\r\n{framing}".encode() + b" " * sent
+    )
     return connection
 
 
@@ -52,14 +54,14 @@ def test_stalled_bodies_share_one_budget_and_leave_room_for_small_ones(serve, le
         assert http.post("/predict", content=large).status_code == 200
 
 
-def test_a_body_counts_until_its_request_is_computed_or_refused(serve):
+def test_a_body_counts_until_its_request_ends(serve):
     endless = {"inputs": "~", "parameters": {"chat": False, "max_new_tokens": 30000}}
     with serve(max_open_body_bytes=1) as http:  # one body of the largest size always fits
         for content in (b"{", b"{}", b"[" + PADDING):
             assert http.post("/predict", content=content).status_code == 422
         with post_unread(http.url, "/predict", endless):
             wait_until(lambda: metric(http, "running") == 1)
-            assert metric(http, "open_body_bytes") == len(json.dumps(endless))
+            assert metric(http, "open_body_bytes") > len(json.dumps(endless))
         wait_until(lambda: metric(http, "open_body_bytes") == metric(http, "open_requests") == 0)
 
 
@@ -86,7 +88,7 @@ def test_a_slow_body_may_outlast_the_timeout_unless_it_trickles(serve, piece, st
         assert connection.recv(12) == f"HTTP/1.1 {status}".encode()
 
 
-_TEXTS = st.text(st.characters() | st.sampled_from('"\\\n🦜語\ud83d'))
+_TEXTS = st.text(st.characters() | st.sampled_from('"\\\n[]{},🦜語\ud83d'))
 _DOCUMENTS = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | _TEXTS | st.lists(st.integers(0, 9999)),
     lambda values: st.lists(values) | st.dictionaries(_TEXTS, values),
@@ -94,32 +96,31 @@ _DOCUMENTS = st.recursive(
 )
 
 
+def depth_of(value):
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else 1 + max(map(depth_of, children), default=0)
+
+
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(_DOCUMENTS, st.booleans(), st.sampled_from([None, 1]), st.integers(0, 999), st.sampled_from(b'",:[]{}\\ 1\xff'))
-def test_a_large_body_parses_as_json_loads_does_whole_or_damaged(document, escaped, indent, place, byte):
-    whole = json.dumps(document, ensure_ascii=escaped, indent=indent).encode(errors="surrogatepass")
-    place %= len(whole)
-    for content in (whole, whole[:place], whole[:place] + bytes([byte]) + whole[place + 1 :]):
-        try:
-            expected = json.loads(content)
-        except ValueError:
-            with pytest.raises(InvalidInput, match="not valid JSON"):
-                json_body.parse_json(memoryview(content + PADDING), 32)
-        else:
-            assert repr(json_body.parse_json(memoryview(content + PADDING), 32)) == repr(expected)
+@given(_DOCUMENTS, st.booleans())
+def test_nesting_is_measured_exactly_whatever_the_strings_hold(document, escaped):
+    content = json.dumps([document], ensure_ascii=escaped).encode(errors="surrogatepass")
+    json_body._parsed_bytes(content, depth_of([document]))
+    with pytest.raises(TooLarge, match="nested"):
+        json_body._parsed_bytes(content, depth_of(document))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("escaped", [False, True])
-def test_a_long_string_is_cut_only_between_characters(encoding, escaped):
-    texts = ["a" * shift + "🦜" * (300_000 if shift < 2 else 3000) + '\\"\n語' * 3000 for shift in range(4)]
-    content = json.dumps(texts, ensure_ascii=escaped).encode(encoding)
-    assert json_body.parse_json(memoryview(content), 32) == texts
+def test_a_large_body_is_read_in_any_of_jsons_encodings(scripted, encoding):
+    body = {"prompt": '🦜\\"[語' * 100}
+    content = (json.dumps(body, ensure_ascii=False) + PADDING.decode()).encode(encoding)
+    assert scripted.post("/tokenize", content=content).json() == scripted.post("/tokenize", json=body).json()
 
 
-def test_distinct_ids_count_as_values(monkeypatch):
-    monkeypatch.setattr(json_body, "MAX_JSON_VALUES", 100)
-    same, distinct = [[*range(50)]] * 3, [[*range(start, start + 50)] for start in (0, 50, 100)]
-    assert json_body.parse_json(memoryview(json.dumps(same).encode() + PADDING), 32) == same
-    with pytest.raises(TooLarge, match="100 JSON values"):
-        json_body.parse_json(memoryview(json.dumps(distinct).encode() + PADDING), 32)
+def test_a_body_counts_as_what_it_becomes_once_parsed(serve):
+    ids = {"inputs": [[500] * 20_000] * 2, "parameters": {"max_new_tokens": 9000, "ignore_eos": True}}
+    assert len(json.dumps(ids)) < LARGE_BYTES
+    with serve(max_body_bytes=2 * MB, max_open_body_bytes=3 * MB) as http, post_unread(http.url, "/predict", ids):
+        wait_until(lambda: metric(http, "open_body_bytes") > MB)
+        assert http.post("/predict", json=ids).status_code == 429
+        assert http.post("/tokenize", json={"prompt": "Hi"}).status_code == 200

@@ -2,16 +2,15 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import httpx
 import psutil
-import pytest
 
 from tests.server.serving import wait_until
 from tests.support.servers import serve
-
-pytestmark = pytest.mark.slow
 
 
 def refuses_connections(url):
@@ -32,7 +31,13 @@ def test_sigterm_lets_accepted_requests_finish_and_the_log_holds_no_secret(scrip
     headers = {"authorization": "Bearer sesame", "x-request-id": "trace-1"}
     with (
         serve(
-            "--model", scripted_model, "--no-compiled", "--drain-seconds", "120", env={"LASTTOKEN_API_KEY": "sesame"}
+            "--model",
+            scripted_model,
+            "--kernels",
+            "torch",
+            "--drain-seconds",
+            "120",
+            env={"LASTTOKEN_API_KEY": "sesame"},
         ) as server,
         httpx.Client(base_url=server.url, headers=headers, timeout=120, trust_env=False) as http,
     ):
@@ -50,19 +55,37 @@ def test_sigterm_lets_accepted_requests_finish_and_the_log_holds_no_secret(scrip
 
 
 def test_health_is_503_during_the_load_and_a_request_that_outlasts_the_drain_is_told_so(scripted_model):
-    with serve("--model", scripted_model, "--no-compiled", "--drain-seconds", "0", wait=False) as server:
+    with serve("--model", scripted_model, "--kernels", "torch", "--drain-seconds", "0", wait=False) as server:
         wait_until(lambda: not refuses_connections(server.url))
         assert httpx.get(f"{server.url}/health", timeout=120).status_code == 503
         server.wait_until_healthy()
         with httpx.stream("POST", f"{server.url}/predict", json=repeating(30000), timeout=120) as response:
-            server.process.terminate()
+            threads = {thread.id for thread in psutil.Process(server.process.pid).threads()} - {server.process.pid}
+            os.kill(min(threads), signal.SIGTERM)  # Linux prefers the thread that is named, which is not the main one
             assert last_event(response.iter_lines())["error_type"] == "unavailable"
         assert server.process.wait(60) == 0
 
 
-def test_sigterm_is_heard_when_it_reaches_another_thread(scripted_model):
-    with serve("--model", scripted_model, "--no-compiled") as server:
-        wait_until(lambda: "Ready" in server.log())
-        threads = {thread.id for thread in psutil.Process(server.process.pid).threads()} - {server.process.pid}
-        os.kill(min(threads), signal.SIGTERM)  # Linux prefers the thread that is named
-        assert server.process.wait(60) == 0
+STUCK = """
+import ctypes, sys
+from types import SimpleNamespace
+from lasttoken import Settings
+from lasttoken.server import gateway, lifecycle
+
+class Stuck(gateway.Gateway):
+    def load(self):
+        return SimpleNamespace(stats=None, close=lambda: ctypes.PyDLL(None).sleep(600))  # with the GIL held
+
+lifecycle._STOPPING_SECONDS = 1
+lifecycle.run(Stuck(Settings(port=0, drain_seconds=1, data_dir=sys.argv[1])))
+"""
+
+
+def test_sigterm_ends_a_server_that_is_stuck_in_native_code(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", STUCK, tmp_path], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Ready" in line for line in server.stderr)
+            server.terminate()
+            assert server.wait(30) == 1 and "Timeout" in server.stderr.read()
+        finally:
+            server.kill()

@@ -101,4 +101,5 @@ def test_openais_own_token_ids_and_another_width_are_refused(scripted):
 
     assert embed(dimensions=32).status_code == 200
     assert embed(dimensions=16).json()["error"]["param"] == "dimensions"
-    assert "check_embedding_ctx_length" in embed(input=[[9906]]).json()["error"]["message"]
+    for model in ("text-embedding-3-small", "any", scripted.gateway.settings.model):
+        assert "check_embedding_ctx_length" in embed(model=model, input=[[9906]]).json()["error"]["message"]

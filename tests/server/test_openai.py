@@ -189,7 +189,7 @@ def test_embeddings_are_raw_states(client, options):
 
 def test_a_text_past_the_context_has_the_code_that_inspect_knows(client):
     calls = {
-        "input": lambda: client.embeddings.create(model="any", input=[5] * 9000),
+        "input": lambda: client.embeddings.create(model="any", input=" a" * 9000),
         "prompt": lambda: client.completions.create(model="any", prompt=[5] * 9000, stream=True),
     }
     for field, call in calls.items():

@@ -18,6 +18,29 @@ def test_every_route_but_health_needs_the_key(serve_scripted):
         assert http.post("/", json={"inputs": "Hi"}, headers={"authorization": "bearer sesame"}).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("settings", "headers", "status"),
+    [
+        ({}, {"origin": "https://site.example"}, 403),
+        ({}, {"origin": "null"}, 403),
+        ({}, {"origin": "http://localhost:1", "host": "localhost:2"}, 403),
+        ({}, {"host": "site.example", "origin": "http://site.example", "sec-fetch-site": "same-origin"}, 403),
+        ({}, {"host": "localhost.site.example"}, 403),
+        ({}, {"host": "LocalHost:2", "origin": "http://localhost:2"}, 200),
+        ({}, {"host": "[::1]:2"}, 200),
+        ({"allowed_hosts": ["box", "https://app.example"]}, {"host": "box:2", "origin": "https://app.example"}, 200),
+        ({"allow_no_key": True}, {"host": "site.example"}, 200),
+        ({"allow_no_key": True}, {"origin": "https://site.example"}, 403),
+        ({"allow_no_key": True, "allowed_hosts": ["box"]}, {"host": "site.example"}, 403),
+        ({"api_key": SecretStr("k")}, {"host": "a.example", "origin": "null", "authorization": "Bearer k"}, 200),
+    ],
+)
+def test_with_no_key_another_site_cannot_call_through_a_browser(scripted, monkeypatch, settings, headers, status):
+    monkeypatch.setattr(scripted.gateway, "settings", scripted.gateway.settings.model_copy(update=settings))
+    for path in ("/tokenize", "/v1/completions"):
+        assert scripted.post(path, json={"prompt": "Hi"}, headers=headers).status_code == status
+
+
 def test_info_names_the_model_and_the_limits(scripted, scripted_model):
     info = scripted.get("/info").json()
     assert (info["model"], info["dtype"], info["device"]) == (scripted_model, "float32", "cpu")

@@ -35,7 +35,7 @@ def sentencepiece_tokenizer():
 def http(request, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("tokens"), request.param()
     model = save_tiny(folder / "model", "llama", tokenizer, vocab_size=len(tokenizer), num_hidden_layers=1)
-    settings = Settings(model=model, dtype="float32", compiled=False, data_dir=folder)
+    settings = Settings(model=model, dtype="float32", kernels="torch", data_dir=folder)
     service = Service(settings)
     with served(settings, service) as http:
         http.codec, http.stock = service.text, Stock.of(model)
@@ -136,10 +136,9 @@ def test_a_cut_keeps_the_closing_token(http, text, limit):
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_truncate_warns_of_a_lost_begin_token_and_can_keep_it(http, chat):
+def test_truncate_keeps_the_begin_token(http, chat):
     (whole,) = predict(http, "a cat " * 9, chat=chat)["prompt_token_ids"]
-    lost, kept = (predict(http, "a cat " * 9, chat=chat, truncate=5, keep_begin_token=keep) for keep in (None, True))
-    assert lost["prompt_token_ids"] == [whole[-5:]] and "keep_begin_token" in lost["warning"]
+    kept = predict(http, "a cat " * 9, chat=chat, truncate=5)
     assert kept["prompt_token_ids"] == [[BEGIN, *whole[-4:]]] and "warning" not in kept
 
 

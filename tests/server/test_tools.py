@@ -37,6 +37,7 @@ RESPONSE_TEMPLATE = {
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}
 CALL = '<call>{"name": "add", "arguments": {"a": "2"}}</call>'
 WORDS = ["<hm>Su", "m it.</h", "m> Wait.\n<ca", CALL[3:20], CALL[20:], CALL.replace("2", "3")]
+DEEP = "[" * 1100
 QUESTION = [{"role": "user", "content": "Hi"}]
 
 
@@ -53,7 +54,7 @@ def http(tmp_path_factory):
     edit = script(*tokenizer.encode("\n", add_special_tokens=False), *tokenizer.convert_tokens_to_ids(WORDS), END)
     shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "max_position_embeddings": 1024}
     model = save_tiny(folder / "model", "llama", tokenizer, edit, **shape)
-    settings = Settings(model=model, dtype="float32", compiled=False, data_dir=folder)
+    settings = Settings(model=model, dtype="float32", kernels="torch", data_dir=folder)
     service = Service(settings)
     with served(settings, service) as http:
         yield http
@@ -113,6 +114,9 @@ def test_a_call_that_is_cut_off_or_not_wanted_stays_text(chat, options, calls, r
         ("", f"<hm>h</hm><call>[1]</call>{CALL}", "h", f"<call>[1]</call>{CALL}", 0),
         ("<hm>So", " it is</hm>Yes", " it is", "Yes", 0),
         ("It", " is", "", " is", 0),
+        pytest.param(f"<call>{DEEP}", "</call>", "", "</call>", 0, id="a deep prefill"),
+        pytest.param(f"<call>{DEEP}</call>", "Hi", "", "Hi", 0, id="a deep call as prefill"),
+        pytest.param("", f"<call>{DEEP}</call>", "", f"<call>{DEEP}</call>", 0, id="a deep call"),
     ],
 )
 def test_the_parts_are_the_same_however_the_text_arrives(prefill, text, reasoning, content, calls):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 from fastapi import APIRouter
 from pydantic import ConfigDict, Field
 
-from ...api.schemas import Neutral, PredictRequest, Strict, parse
+from ...api.request import PredictRequest
+from ...core.strict import Neutral, Strict, parse
 from ...service.results import Extras
 from ..foreign import Texts, as_inputs
 from ..gateway import Exchange, json_route

@@ -7,6 +7,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ..gateway import gateway_of
+from .review import OwnDesk
 
 open_router = APIRouter(tags=["operations"])
 router = APIRouter(tags=["operations"])
@@ -27,9 +28,9 @@ def info(request: Request) -> dict[str, Any]:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def metrics(request: Request) -> PlainTextResponse:
+def metrics(request: Request, desk: OwnDesk) -> PlainTextResponse:
     """Prometheus metrics."""
-    return PlainTextResponse(gateway_of(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return PlainTextResponse(gateway_of(request).metrics.render(desk.gauges()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @admin_router.delete("/admin/cache", status_code=204)

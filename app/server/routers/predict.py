@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from fastapi import APIRouter, Response
 
 from ...api import tensor_reply
-from ...api.schemas import PredictReply, PredictRequest
+from ...api.reply import PredictReply
+from ...api.request import PredictRequest
 from ...core.errors import InvalidInput
 from ...service.results import Delta
-from ..gateway import Exchange, json_route
+from ..gateway import Exchange, Stream, json_route
 
 if TYPE_CHECKING:
     from ...service import Call, Service
@@ -24,8 +25,8 @@ def predict(body: PredictRequest, service: "Service") -> Exchange:
     """Answers with their last-token states and cap flags or, in embed mode, the states of given texts."""
     if body.stream and body.parameters.mode == "embed":
         raise InvalidInput("embed mode generates nothing to stream", "stream")
-    if body.stream and body.parameters.mode == "answer":
-        raise InvalidInput("answer mode knows its answer only at the end, so it has no tokens to stream", "stream")
+    if body.stream and body.parameters.decides:
+        raise InvalidInput(f"{body.parameters.mode} mode decides at the end, so it has no tokens to stream", "stream")
     if body.parameters.encoding == "safetensors":
         return Exchange(
             body, lambda call: Response(tensor_reply.pack(_reply(call)), media_type=tensor_reply.MEDIA_TYPE)
@@ -37,7 +38,7 @@ def _reply(call: "Call") -> dict[str, Any]:
     return call.reply(arrays=True)
 
 
-class _TokenStream:
+class _TokenStream(Stream):
     """One event per token. The last one also holds every key of the plain reply."""
 
     def __init__(self, rows: int, call: "Call") -> None:

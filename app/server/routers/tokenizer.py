@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from ...api.schemas import Strict
+from ...core.strict import Strict
 from ..gateway import gateway_of, json_route
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ....service.results import Delta, Row, Token, best_rows
 from ...foreign import as_inputs
-from .answers import REFUSAL, is_answer_model
+from ...gateway import Stream
+from .decisions import ABSTENTION, read_model
 from .messages import Reader, reader_for
 from .requests import ChatRequest, CompletionRequest, GenerationRequest
 
@@ -17,10 +18,14 @@ if TYPE_CHECKING:
     from ....service import Call, Service
 
 Json = dict[str, Any]
+_TOLD = {
+    "answer": ("reason", "confidence", "answered_by", "samples", "tokens_spent"),
+    "check": ("reason", "confidence", "answered_by", "accepted", "spans"),
+}
 
 
-class _Completion:
-    """One call's reply, whole or as a `gateway.Stream`."""
+class _Completion(Stream):
+    """One call's reply, whole or streamed."""
 
     id_prefix: str
     reply_object: str
@@ -33,11 +38,13 @@ class _Completion:
         self._ended: dict[int, Row] = {}
         self._calls = Counter[int]()  # the tools that each row has called
         self._scores: dict[int, list[float]] = defaultdict(list)  # of each row's tokens since its last chunk
+        self._deciding = read_model(body.model, service)
+        self.model = body.model if self._deciding else service.settings.model
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.reply_object,
             "created": int(time.time()),
-            "model": body.model if is_answer_model(body.model) else service.settings.model,
+            "model": self.model,
         }
 
     def reply(self) -> Json:
@@ -57,9 +64,11 @@ class _Completion:
         yield b"[DONE]"
 
     def _choice(self, index: int, text: str, tokens: Sequence[Token], ended: Row | None) -> Json | None:
-        if ended and ended.decision:
-            cost = {name: value for name, value in vars(ended.decision).items() if name != "answer"}
-            content: Json | None = self._answer(ended.decision.answer) | {"logprobs": None} | cost
+        cut = ended and ended.hit_cap
+        if self._deciding and ended and (decision := ended.decision):
+            cut = decision.cut and decision.answer is not None  # clients would raise, and not show the abstention
+            told = {name: getattr(decision, name) for name in _TOLD[self._deciding.mode]}
+            content: Json | None = self._decided(decision.answer) | {"logprobs": None} | told
         else:
             content = self._content(index, text, tokens, ended)
         if content is None:
@@ -71,15 +80,20 @@ class _Completion:
             )
         if ended:
             self._ended[index] = ended
-            choice["finish_reason"] = "length" if ended.hit_cap else "tool_calls" if self._calls[index] else "stop"
+            choice["finish_reason"] = "length" if cut else "tool_calls" if self._calls[index] else "stop"
             if self._options.return_hidden:
-                choice |= {"hidden": ended.hidden, "hit_cap": ended.hit_cap}
-            if self._options.verifier:
+                choice |= {
+                    "hidden": ended.hidden,
+                    "hit_cap": int(ended.decision.cut) if ended.decision else ended.hit_cap,
+                }
+            if self._options.verifier or self._deciding:
                 choice["score"] = ended.score
             if self._options.verifiers:
                 choice["scores_by_verifier"] = ended.scores_by_verifier
             if self._options.prune:  # OpenAI's clients know no such finish_reason
                 choice["pruned"] = ended.finish_reason == "pruned"
+            if ended.answer_id:
+                choice["answer_id"] = ended.answer_id
             if ended.unfamiliar is not None:
                 choice["unfamiliar"] = ended.unfamiliar
         return choice
@@ -88,8 +102,8 @@ class _Completion:
         """What the next piece of a row adds to its choice, or None while there is nothing to send."""
         raise NotImplementedError
 
-    def _answer(self, answer: str | None) -> Json:
-        """A whole choice of answer mode."""
+    def _decided(self, answer: str | None) -> Json:
+        """A whole choice of answer or check mode."""
         raise NotImplementedError
 
     def _verdict(self) -> Json:
@@ -141,8 +155,8 @@ class TextCompletion(_Completion):
         }
         return {"text": text, "logprobs": logprobs}
 
-    def _answer(self, answer: str | None) -> Json:
-        return {"text": answer or "", "refusal": REFUSAL if answer is None else None}
+    def _decided(self, answer: str | None) -> Json:
+        return {"text": ABSTENTION, "refusal": ABSTENTION} if answer is None else {"text": answer, "refusal": None}
 
 
 class ChatCompletion(_Completion):
@@ -179,8 +193,11 @@ class ChatCompletion(_Completion):
             return None
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
-    def _answer(self, answer: str | None) -> Json:
-        message = {"role": "assistant", "content": answer, "refusal": REFUSAL if answer is None else None}
+    def _decided(self, answer: str | None) -> Json:
+        """Clients show `refusal` as a blank, or raise. That is right only where they would parse the text as JSON."""
+        message = {"role": "assistant", "content": answer, "refusal": None}
+        if answer is None:
+            message["content" if self._body.answer_schema is None else "refusal"] = ABSTENTION
         return {"delta" if self._body.stream else "message": message}
 
 

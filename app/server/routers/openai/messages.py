@@ -6,13 +6,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ....api.schemas import FinishReason
+from ....api.reply import FinishReason
 from ....model.reasoning import PROMPT_END_TOKENS, ReasoningSplitter
 from ....model.responses import REASONING_FIELDS
 from .requests import ChatRequest
+from .tools import strict_opening
 
 if TYPE_CHECKING:
     from ....model.text import TextCodec
+
+
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass
@@ -29,8 +33,9 @@ class Reader(Protocol):
 
 
 def reader_for(body: ChatRequest, codec: "TextCodec", prompt: list[int]) -> Reader:
-    if body.demanded_tools:
-        return DemandedCallReader(MarkedReader(body, codec, prompt))
+    opening = strict_opening(body, codec)
+    if body.demanded_tools or opening:
+        return JsonCallReader(MarkedReader(body, codec, prompt), opening or "")
     # Under a schema the model cannot write the markup that its declaration expects.
     declared = (body.offered_tools or codec.responses.declares_reasoning) and body.answer_schema is None
     return DeclaredReader(body, codec, prompt) if declared else MarkedReader(body, codec, prompt)
@@ -50,22 +55,28 @@ class MarkedReader:
         return Parts(*self._splitter.feed(text, last=ended is not None))
 
 
-class DemandedCallReader:
-    """All that follows the reasoning is one call, in JSON. If it is not finished, it is content."""
+class JsonCallReader:
+    """All that follows the reasoning, or the tag `opening`, is one call in JSON. If unfinished, it is content."""
 
-    def __init__(self, marked: MarkedReader) -> None:
+    def __init__(self, marked: MarkedReader, opening: str) -> None:
         self._marked = marked
-        self._call = ""
+        self._opening = opening
+        self._held = ""
 
     def feed(self, text: str, ended: FinishReason | None) -> Parts:
         parts = self._marked.feed(text, ended)
-        self._call += parts.content
+        text, opening = self._held + parts.content, self._opening
+        if (start := text.find(opening)) < 0:
+            start = len(text) - max(size for size in range(len(opening)) if text.endswith(opening[:size]))
+        content = text[:start].rstrip()
+        self._held = text[len(content) :]
         if not ended:
-            return Parts(parts.reasoning)
+            return Parts(parts.reasoning, content)
         try:
-            return Parts(parts.reasoning, tool_calls=[_as_openai(json.loads(self._call))])
-        except ValueError:
-            return Parts(parts.reasoning, self._call)
+            call = _as_openai(json.loads(text[start + len(opening) :]))
+        except _MALFORMED:
+            return Parts(parts.reasoning, text)
+        return Parts(parts.reasoning, content, [call])
 
 
 class DeclaredReader:
@@ -88,7 +99,7 @@ class DeclaredReader:
                 codec.responses.template, prefix=codec.decode(prompt), tools=tools
             )
             self._begun.update(event["field"] for event in self._parser.initial_events if event.get("text", "").strip())
-        except ValueError:  # a prefill with a malformed call
+        except _MALFORMED:  # a prefill with a malformed call
             self._parser = None
 
     def feed(self, text: str, ended: FinishReason | None) -> Parts:
@@ -101,7 +112,7 @@ class DeclaredReader:
             if ended and self._parser:
                 self._finished = True
                 self._take(self._parser.finalize()[1], len(self._text), parts, whole=ended == "eos_token")
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except _MALFORMED:
             self._parser = None
         if self._parser is None or (ended and not self._read):
             parts.content += self._blank.pop("content", "") + self._text[self._read :]

@@ -4,18 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, ValidationInfo, field_validator
 
-from ....api.schemas import (
-    FilledText,
-    Integer,
-    Message,
-    Neutral,
-    Parameters,
-    SamplingOptions,
-    Strict,
-    TemplateOptions,
-    Text,
-    Tool,
-)
+from ....api.messages import Message, Tool
+from ....api.options import SamplingOptions, TemplateOptions
+from ....api.request import Parameters
+from ....core.strict import FilledText, Integer, JsonObject, Neutral, Strict, Text
 from ...foreign import Texts
 
 MAX_TOP_LOGPROBS = 20
@@ -24,7 +16,7 @@ TokenCount = Annotated[Integer, Field(ge=0)]
 Alternatives = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-def _example(**body: Any) -> ConfigDict:
+def example(**body: Any) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": [{"model": "any", **body}]})
 
 
@@ -42,7 +34,7 @@ class _Request(Strict):
         "prompt_cache_options",
     }
 
-    model: Text | None = Field(None, description="Any name for the served model, or answer:VERIFIER[@ACCURACY].")
+    model: Text | None = Field(None, description="Any name, or answer: or check:VERIFIER[@ACCURACY][+UPSTREAM].")
     verifier: FilledText | None = Field(None, description="A trained verifier's name. Adds score and best.")
     verifiers: list[FilledText] = _as_in_predict("verifiers")
     token_scores: bool = _as_in_predict("token_scores")
@@ -71,6 +63,7 @@ class GenerationRequest(_Request, SamplingOptions):
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    fields: JsonObject = Field({}, description="For answer: and check: models, a question's other fields.")
     return_hidden: bool = Field(False, description="Adds hidden and hit_cap to each choice, or to its last chunk.")
 
     def parameters(self) -> dict[str, Any]:
@@ -80,7 +73,7 @@ class GenerationRequest(_Request, SamplingOptions):
 
 
 class CompletionRequest(GenerationRequest):
-    model_config = _example(prompt="The capital of France is", max_tokens=8, return_hidden=True)
+    model_config = example(prompt="The capital of France is", max_tokens=8, return_hidden=True)
     neutral_values: ClassVar[Neutral] = GenerationRequest.neutral_values | {
         "suffix": [""],
         "chat_template_kwargs": [{}],
@@ -126,10 +119,9 @@ def _demanded(choice: str | NamedTool, tools: list[Tool]) -> list[Tool]:
     return tools if choice == "required" else []
 
 
-class ChatRequest(GenerationRequest, TemplateOptions):
-    model_config = _example(
-        messages=[{"role": "user", "content": "What is the capital of France?"}], max_tokens=32, return_hidden=True
-    )
+class ChatOptions(GenerationRequest):
+    """What chat completions and responses take under the same names."""
+
     neutral_values: ClassVar[Neutral] = GenerationRequest.neutral_values | {
         "echo": [False],
         "functions": [[]],
@@ -142,8 +134,17 @@ class ChatRequest(GenerationRequest, TemplateOptions):
         "verbosity": ["medium"],
         "web_search_options": [],
         "service_tier": ["auto", "default"],
-        "store": [False],
     }
+
+    chat_template_kwargs: JsonObject = _as_in_predict("chat_template_kwargs")
+    parallel_tool_calls: bool = Field(True, description="false reports only the first call.")
+
+
+class ChatRequest(ChatOptions, TemplateOptions):
+    model_config = example(
+        messages=[{"role": "user", "content": "What is the capital of France?"}], max_tokens=32, return_hidden=True
+    )
+    neutral_values: ClassVar[Neutral] = ChatOptions.neutral_values | {"store": [False]}
 
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: TokenCount | None = Field(None, description="Default: as max_new_tokens of /predict.")
@@ -151,7 +152,6 @@ class ChatRequest(GenerationRequest, TemplateOptions):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tool_choice: ToolChoice = Field("auto", description="required, or a named function, gives exactly one call.")
-    parallel_tool_calls: bool = Field(True, description="false reports only the first call.")
     reasoning_effort: FilledText | None = Field(None, description="For a chat template that reads it; or none.")
 
     @property
@@ -162,6 +162,10 @@ class ChatRequest(GenerationRequest, TemplateOptions):
     def demanded_tools(self) -> list[Tool]:
         """The answer must be a call of one of these, if there are any."""
         return _demanded(self.tool_choice, self.tools)
+
+    @property
+    def has_strict_tools(self) -> bool:
+        return any(tool.function.strict for tool in self.offered_tools)
 
     @field_validator("tool_choice")
     @classmethod
@@ -179,7 +183,7 @@ class ChatRequest(GenerationRequest, TemplateOptions):
 
 
 class EmbeddingRequest(_Request):
-    model_config = _example(input=["A cat sat.", "A dog ran."])
+    model_config = example(input=["A cat sat.", "A dog ran."])
 
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"

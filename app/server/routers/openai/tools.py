@@ -1,10 +1,9 @@
-"""What a chat's tools ask of the service. A call that is demanded is written as JSON under a schema."""
+"""What a chat's tools ask of the service. A call that is demanded or strict is written as JSON under a schema."""
 
 from typing import TYPE_CHECKING, Any
 
-from ....api.schemas import Function
+from ....api.messages import Function
 from ....core.errors import InvalidInput
-from ....model.grammar import Grammar
 from .requests import ChatRequest
 
 if TYPE_CHECKING:
@@ -20,25 +19,33 @@ def tool_parameters(body: ChatRequest, codec: "TextCodec") -> dict[str, Any]:
         return parameters  # the service refuses any
     if body.offered_tools and body.answer_schema is not None:
         raise InvalidInput("JSON cannot be enforced together with tools", "response_format")
-    if not body.demanded_tools:
+    if not (body.demanded_tools or body.has_strict_tools):
         return parameters
     if body.ignore_eos or body.continue_final_message:
-        raise InvalidInput("a call cannot be demanded with ignore_eos or continue_final_message", "tool_choice")
-    schema = {"anyOf": [_call_of(tool.function, index) for index, tool in enumerate(body.demanded_tools)]}
-    try:
-        Grammar(codec.grammar_vocabulary, schema)
-    except InvalidInput as error:
-        error.field = "tools"
-        raise
-    return parameters | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+        field = "tool_choice" if body.demanded_tools else "tools"
+        raise InvalidInput("a call cannot be demanded or strict with ignore_eos or continue_final_message", field)
+    if not (body.demanded_tools or codec.responses.call_opening):
+        raise InvalidInput("strict cannot be enforced, since this model opens a call with no tag of its own", "tools")
+    calls = [
+        _call_of(tool.function, index, checked=bool(body.demanded_tools or tool.function.strict))
+        for index, tool in enumerate(body.demanded_tools or body.tools)
+    ]
+    return parameters | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"anyOf": calls}}}}
 
 
-def _call_of(function: Function, index: int) -> dict[str, Any]:
-    # With an $id of their own, the parameters' references still start from the parameters.
-    arguments = {"$id": f"tool-{index}", "type": "object"} | (function.parameters or {})
-    # A tool has no use for arguments that it does not name, and a small model would invent them without end.
-    if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
-        arguments.setdefault("additionalProperties", False)
+def strict_opening(body: ChatRequest, codec: "TextCodec") -> str | None:
+    """Where the model may choose to call a strict tool: the tag after which it is held to the schema."""
+    return codec.responses.call_opening if body.has_strict_tools and not body.demanded_tools else None
+
+
+def _call_of(function: Function, index: int, checked: bool) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"type": "object"}
+    if checked:
+        # With an $id of their own, the parameters' references still start from the parameters.
+        arguments = {"$id": f"tool-{index}"} | arguments | (function.parameters or {})
+        # A tool has no use for arguments that it does not name, and a small model would invent them without end.
+        if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            arguments.setdefault("additionalProperties", False)
     return {
         "type": "object",
         "properties": {"name": {"const": function.name}, "arguments": arguments},
