@@ -87,7 +87,7 @@ class Client:
 
         The options are `judge` and `finish`, and `version` and `limit`. It needs the admin key.
         """
-        body = {name: options.pop(name) for name in ("judge", "finish") if name in options}
+        body: Body = {name: options.pop(name) for name in ("judge", "finish") if name in options}
         if labels:
             body["labels"] = {name: label if label == "skip" else _as_label(label) for name, label in labels.items()}
         path = f"/admin/review/{quote(verifier, safe='')}?{urlencode({'accuracy': float(accuracy), **options})}"

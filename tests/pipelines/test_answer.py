@@ -173,3 +173,36 @@ def test_a_files_own_answers_are_checked(http, tmp_path):
     assert [(each["answer"], each["accepted"]) for each in lines] == list(zip(answers, result.accepted, strict=True))
     assert [each["confidence"] for each in lines] == pytest.approx(result.confidence, abs=1e-4)
     assert len(set(result.confidence)) == 6 and "Accepted 6 of 6" in run.stderr
+
+
+@pytest.fixture
+def inspected(http, tmp_path, monkeypatch):
+    """Runs Inspect on the questions, and gives each one's output."""
+    from inspect_ai import Task, eval
+    from inspect_ai.dataset import Sample
+    from inspect_ai.model import get_model
+
+    import lasttoken.harnesses.inspect_provider  # noqa: F401
+
+    for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+
+    def run(name, **arguments):
+        samples = [Sample(each, metadata={"context": "On it", "choices": ["a", "b"]}) for each in QUESTIONS[:8]]
+        model = get_model(f"lasttoken/{name}", base_url=http.url, **arguments)
+        (log,) = eval(Task(samples), model=model, max_tokens=3, max_retries=0, display="none", log_dir=str(tmp_path))
+        assert log.status == "success", log.error
+        return [sample.output.metadata for sample in log.samples]
+
+    return run
+
+
+def test_inspect_logs_why_there_is_no_score(inspected):
+    for metadata in inspected("any", verifier="quiz"):
+        assert metadata["score"] is None and "quiz" in metadata["warning"]
+
+
+def test_inspect_sends_a_samples_fields_and_logs_the_reason(inspected):
+    logged = inspected("answer:reader", fields=["context", "choices"])
+    assert {each["reason"] for each in logged} <= {None, "cut_off", "declined"}
+    assert len({each["answer_id"] for each in logged}) == 8

@@ -37,9 +37,9 @@ def run(settings: AnswerSettings, context: Context) -> JobResult:
         kept = (*_WRITTEN, "warning", "fingerprint", "dtype")
         return {key: value for key, value in context.predict(body).items() if key in kept}
 
-    lines = []
+    predict: Predict = without_states
+    lines, file = [], sys.stdout
     with ExitStack() as closing:
-        predict, file = without_states, sys.stdout
         if output:
             version = {name: value for name, value in verifier.items() if name in ("version", "quality", "recipe")}
             predict = closing.enter_context(keeping_replies(output, context, without_states, version))
