@@ -33,7 +33,7 @@ _TAKEN_BACK = regex.compile(
 )
 _LAST_OF_SEVERAL = regex.compile(r", \p{Lu}[\w ]{1,30},? or (\p{Lu}\w+)")
 _CONCLUDES = regex.compile(r"\W*(?:so|therefore|thus|hence|in (?:short|conclusion|summary))\b", regex.I)
-_ANOTHER_NAME = {"new", "north", "south", "east", "west", "northern", "equatorial", "vice", "anti", "ex"}
+ANOTHER_NAME = {"new", "north", "south", "east", "west", "northern", "equatorial", "vice", "anti", "ex"}
 _LONG_SENTENCE = 30  # words
 _MOST_SENTENCES = 500
 
@@ -99,7 +99,7 @@ class Said:
             return by_rule(False, f"picks the question's other option, and not {shown}")
         if self._compares_otherwise(mention, wanted):
             return Label(None, "rule", f"compares {shown} in other words than the question's")
-        if mention.before[-1:] and mention.before[-1] in (_ANOTHER_NAME & names(sentence)) - accepted - set(self.asked):
+        if mention.before[-1:] and mention.before[-1] in (ANOTHER_NAME & names(sentence)) - accepted - set(self.asked):
             return by_rule(False, f"has {shown} only inside another name")
         if self._hedges(mention, accepted):
             return by_rule(False, f"offers {shown} as one of several")

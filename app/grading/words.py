@@ -52,7 +52,7 @@ _ALIASES = (
 )
 MONTHS = {name.lower() for name in calendar.month_name[1:]}
 NEGATIONS = {"not", "no", "non", "never", "neither", "nor", "none", "nothing", "nobody", "without"}
-_FILLERS = set(
+FILLERS = set(
     regex.findall(
         r"\w+",
         """it its they them their he his she her i we our you your this that these those there is are was were be been
@@ -81,13 +81,13 @@ def _word(token: regex.Match[str]) -> str:
     if token["number"]:
         return str(value_of(token["number"]))
     word = token[0].removeprefix("0") if token["time"] else token[0]
-    if len(word) > 3 and word.isascii() and word not in _FILLERS and not word.endswith(("ss", "us", "is")):
+    if len(word) > 3 and word.isascii() and word not in FILLERS and not word.endswith(("ss", "us", "is")):
         word = word[:-3] + "y" if word.endswith("ies") and len(word) > 4 else word.removesuffix("s")
     return _ALIASES.get(word, word)
 
 
 def content(text: Words) -> Words:
-    return tuple(word for word in text if word not in _FILLERS) or text
+    return tuple(word for word in text if word not in FILLERS) or text
 
 
 def numerals(text: Words) -> set[str]:
@@ -101,7 +101,7 @@ def names(text: str) -> set[str]:
         parts = regex.findall(r"\p{L}[\p{L}\p{M}'\u2019]*", sentence)
         opens_as_name = len(parts) == 1 or (len(parts) > 1 and parts[1][0].isupper())
         found |= {word for part in parts[0 if opens_as_name else 1 :] if part[0].isupper() for word in words(part)}
-    return found - _FILLERS - NEGATIONS - {"the", "a", "an"}
+    return found - FILLERS - NEGATIONS - {"the", "a", "an"}
 
 
 def sentences(text: str) -> list[str]:

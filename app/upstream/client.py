@@ -173,6 +173,7 @@ def _reply(content: bytearray) -> Reply:
             text = "".join(part["text"] for part in text if part["type"] == "text")
         text.encode()
         text = "" if message.get("refusal") or finish == "content_filter" else text
+        text = "" if choice.get("answer_id") and choice.get("reason") else text  # another lasttoken abstained
         counts = (int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens"))
         return Reply(text, finish == "length", *counts)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):

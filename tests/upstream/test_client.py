@@ -30,6 +30,13 @@ def test_a_call_has_the_model_the_options_and_the_key(monkeypatch):
     assert mock.keys == ["Bearer secret"]
 
 
+def test_an_abstention_is_no_answer():
+    reply = completion("I don't know.")
+    reply["choices"][0] |= {"reason": "unsure", "answer_id": "a"}
+    with mock_upstream(lambda _: reply) as mock:
+        assert client(mock).submit(asking("Peru?")).result().text == ""
+
+
 def test_a_rate_limit_and_a_passing_fault_are_waited_out():
     replies = iter([(429, {"retry-after": "0.3"}, b""), (502, {}, b"<html>"), "Lima"])
     with mock_upstream(lambda _: next(replies)) as mock:
