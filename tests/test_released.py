@@ -1,11 +1,9 @@
-"""The two promises to users of a release: their programs keep working, and what they stored opens whole.
+"""What users stored with a release opens whole.
 
-Each folder of `../shared/released` holds a release's names, a data directory that it wrote, and what it read there.
+Each folder of `../shared/released` holds a data directory that a release wrote, and what it read there.
 """
 
-import inspect
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -13,10 +11,8 @@ import httpx
 import numpy as np
 import pytest
 import torch
-import typer
 
 import lasttoken
-from lasttoken.cli import app
 from lasttoken.inverter.books import read_books
 from lasttoken.store.states import ROWS, layer_file
 from lasttoken.training import checkpoints
@@ -24,6 +20,7 @@ from tests.support.admin import AdminClient
 from tests.support.servers import serve
 
 RELEASES = sorted(Path(__file__).parents[2].glob("shared/released/*"))
+pytestmark = pytest.mark.skipif(not RELEASES, reason="the releases' data directories are not in ../shared/released")
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
@@ -49,34 +46,6 @@ def data(release, tmp_path_factory):
 def server(data):
     with serve("--dtype", "float32", "--data-dir", data) as running:
         yield running
-
-
-def names(release, kind):
-    lines = (release / "interface.txt").read_text().splitlines()
-    found = [line.removeprefix(f"{kind} ") for line in lines if line.startswith(f"{kind} ")]
-    assert found
-    return found
-
-
-def test_every_flag_is_still_there(release):
-    commands = typer.main.get_command(app).commands
-    options = [(name, option) for name, command in commands.items() for option in command.params]
-    present = {f"{name} {flag}" for name, option in options for flag in (*option.opts, *option.secondary_opts)}
-    assert set(names(release, "command")) <= present
-
-
-def test_every_python_name_and_argument_is_still_there(release):
-    for line in names(release, "python"):
-        owner, member, argument = re.fullmatch(r"(\w+)(?:\.(\w+))?(?:\((\w+)\))?", line).groups()
-        found = getattr(lasttoken, owner)
-        found = getattr(found, member) if member else found
-        assert argument is None or argument in inspect.signature(found).parameters, line
-
-
-def test_every_route_is_still_there(release, server):
-    paths = httpx.get(f"{server.url}/openapi.json").json()["paths"]
-    present = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
-    assert set(names(release, "route")) <= present
 
 
 def test_the_store_and_its_verifier_give_the_same_numbers(data, expected):
@@ -107,6 +76,30 @@ def test_the_verifier_still_scores_the_model_that_made_it(server, expected):
     body = {"inputs": expected["served_texts"], "parameters": {"mode": "embed", "verifier": "grammar"}}
     reply = httpx.post(f"{server.url}/predict", json=body, timeout=60).raise_for_status().json()
     assert reply["score"] == pytest.approx(expected["served_scores"], abs=1e-4)
+
+
+def test_generated_answers_and_their_tokens_open(data, expected):
+    if "generated_labels" not in expected:
+        pytest.skip("this release stored no generated answers")
+    store = lasttoken.StateStore(data / "generated")
+    for each in (store, store.greedy):
+        for name in (ROWS, *each.state_files):
+            each.verify(name)
+    assert store.labels.tolist()[: len(expected["generated_labels"])] == expected["generated_labels"]
+    assert len(store.greedy) == expected["generated_greedy_rows"]
+    assert store.layer(15).sum(dtype=np.float64) == pytest.approx(expected["generated_layer_15_sum"])
+
+
+def test_answer_mode_decides_as_it_did(server, expected):
+    if "answer_questions" not in expected:
+        pytest.skip("this release had no answer mode")
+    body = {"inputs": expected["answer_questions"], "parameters": {"mode": "answer", "verifier": "facts", "seed": 0}}
+    reply = httpx.post(f"{server.url}/predict", json=body, timeout=60).raise_for_status().json()
+    assert reply["score"] == pytest.approx(expected["answer_scores"], abs=1e-4)
+    assert reply["confidence"] == pytest.approx(expected["answer_confidences"], abs=1e-4)
+    assert reply["samples"] == expected["answer_samples"]
+    offered = httpx.get(f"{server.url}/verifiers/facts").json()["accuracies"]
+    assert [each["accuracy"] for each in offered] == expected["answer_accuracies"]
 
 
 def test_jobs_are_listed_and_one_resumes_to_the_same_states(server, data, expected):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .arrays import Array
 from .candidate import pools_of
 from .horizon import TOLERATED_LOSS, rules_for
 from .lines import Line, fit_line
@@ -13,8 +14,9 @@ from .signals import Signals, signals_of
 
 PRICES = (0, *np.geomspace(0.002, 0.5, 25).round(4).tolist(), 1.01)
 LEAST_SAVING = 0.1  # of tokens, for pruning to be worth its risk
+_BLEND_HANDICAP = 0.3  # over the root of the questions: about the standard error of a difference in accuracy
 _ORDERS = 8  # in which each question's samples are replayed
-_REPLAYS = 1500  # are enough for a few weights
+_REPLAYS = 1000  # are enough for a few weights
 
 
 def fit_policy(blank: Policy, episodes: Sequence[Episode], seed: int, budget: float | None = None) -> Policy:
@@ -27,7 +29,8 @@ def fit_policy(blank: Policy, episodes: Sequence[Episode], seed: int, budget: fl
         for _ in range(orders)
     ]
     weight = 1 / (orders * blank.n)  # a question counts once, however often it is replayed
-    policy = blank.model_copy(update={"pick": _pick(episodes, weight)})
+    handicap = _BLEND_HANDICAP / np.sqrt(len(episodes) / orders)
+    policy = blank.model_copy(update={"pick": _pick(blank, episodes, weight, handicap)})
     courses = [[policy.standing(each.candidates[: at + 1]) for at in range(blank.n)] for each in episodes]
     right = np.array(
         [[_is_right(each, standing) for standing in course] for each, course in zip(episodes, courses, strict=True)]
@@ -45,12 +48,12 @@ def fit_policy(blank: Policy, episodes: Sequence[Episode], seed: int, budget: fl
         return policy
     wrong = [(at.signals, at_last) for at, now, at_last in steps if not now and at.drawn < blank.n]
     policy = policy.model_copy(update={"rescue": fit_line(wrong, weight) if wrong else None})
-    return policy.model_copy(update={"price": _price(policy, courses, right, budget)})
+    return policy.model_copy(update={"price": _price(policy, courses, right, orders, budget)})
 
 
 def reweighed(policy: Policy, examples: Sequence[tuple[Signals, bool]]) -> Policy:
     """With its confidence fitted to labelled decisions. It picks and stops as before, so their signals stay true."""
-    return policy.model_copy(update={"final": fit_line(examples, c=0.1)})
+    return policy.model_copy(update={"final": fit_line(examples)})
 
 
 def pruned_if_it_pays(policy: Policy, episodes: Sequence[Episode], every: int) -> Policy:
@@ -69,7 +72,22 @@ def _is_right(episode: Episode, standing: Standing) -> bool:
     return episode.right[standing.leader] and bool(standing.signals) and not standing.declined
 
 
-def _pick(episodes: Sequence[Episode], weight: float) -> Line | None:
+def _pick(blank: Policy, episodes: Sequence[Episode], weight: float, handicap: float) -> Line | None:
+    """The best score, the weighted vote, or a blend. That is fitted to these very questions, so must win clearly."""
+
+    def accuracy(pick: Line | None) -> float:
+        policy, sizes = blank.model_copy(update={"pick": pick}), range(-(-blank.n // 2), blank.n + 1)
+        return float(
+            np.mean([_is_right(each, policy.standing(each.candidates[:n])) for each in episodes for n in sizes])
+        )
+
+    if blank.n == 1:
+        return None
+    rivals = [(None, 0.0), (Line(weights={"score": 1}), 0.0), (_blend(episodes, weight), handicap)]
+    return max(rivals, key=lambda each: accuracy(each[0]) - each[1])[0]
+
+
+def _blend(episodes: Sequence[Episode], weight: float) -> Line | None:
     """From pairs of a right and a wrong answer to one question, so what they share plays no part."""
     pairs: list[tuple[Signals, bool]] = []
     for each in episodes:
@@ -86,11 +104,23 @@ def _pick(episodes: Sequence[Episode], weight: float) -> Line | None:
     return fit_line(pairs, weight / 2) if pairs else None
 
 
-def _price(policy: Policy, courses: Sequence[Sequence[Standing]], right: np.ndarray, budget: float | None) -> float:
+def _price(
+    policy: Policy, courses: Sequence[Sequence[Standing]], right: Array, orders: int, budget: float | None
+) -> float:
+    """Raised until it would cost accuracy, and on until it keeps to the budget.
+
+    Where sampling plainly helps, a loss also counts if validation cannot rule it out, or the policy expects it.
+    """
     gains = np.array([list(map(policy.gain, course)) for course in courses])
-    accuracies = {}
-    for price in PRICES:
-        ends = (gains < price).argmax(1)
-        if budget is None or ends.mean() + 1 <= budget or price == PRICES[-1]:
-            accuracies[price] = right[np.arange(len(ends)), ends].mean()
-    return max(price for price, accuracy in accuracies.items() if accuracy >= max(accuracies.values()) - TOLERATED_LOSS)
+    ends = [(gains < price).argmax(1) for price in PRICES]
+    accuracy = np.array([right[np.arange(len(each)), each].reshape(-1, orders).mean(1) for each in ends])
+    losses = accuracy[0] - accuracy  # [prices, questions]
+    loss, error = losses.mean(1), losses.std(1) / np.sqrt(losses.shape[1])
+    too_dear = loss > TOLERATED_LOSS
+    if loss[-1] > 2 * error[-1]:
+        forgone = np.array([gains[np.arange(len(each)), each].clip(0, 1).mean() for each in ends])
+        too_dear |= (loss + error > 2 * TOLERATED_LOSS) | (forgone > 3 * TOLERATED_LOSS)
+    last = len(PRICES) - 1
+    harmless = last if not too_dear[-1] else int(too_dear.argmax()) - 1
+    affordable = next((at for at, each in enumerate(ends) if budget is None or each.mean() + 1 <= budget), last)
+    return PRICES[max(harmless, affordable)]

@@ -28,7 +28,7 @@ class Line(BaseModel):
         return 0.5 + 0.5 * math.tanh(self.logit(signals) / 2)
 
 
-def fit_line(examples: Sequence[tuple[Signals, bool]], weight: float = 1, c: float = 1) -> Line:
+def fit_line(examples: Sequence[tuple[Signals, bool]], weight: float = 1, c: float = 0.1) -> Line:
     """Each example counts as `weight`, and `c` is the inverse penalty. It reads the signals that vary."""
     from sklearn.linear_model import LogisticRegression  # a server never fits
 

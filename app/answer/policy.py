@@ -1,7 +1,7 @@
 """Which of a question's answers leads, how sure that is, and whether another is worth its cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
@@ -47,11 +47,7 @@ class Policy(BaseModel):
         declined = pool.best.declined or 2 * sum(each.declined for each in drawn) > len(drawn)
         return Standing(len(drawn), pool.leader, signals, lead, declined)
 
-    def is_done(self, standing: Standing) -> bool:  # goes with `vote`
-        return self.gain(standing) < self.price
-
     def confidence(self, signals: Signals) -> float | None:
-        signals = signals.signals if isinstance(signals, Standing) else signals  # goes with `vote`
         return (self.final or self.right or _OF_THE_SCORE).chance(signals) if signals else None
 
     def gain(self, standing: Standing) -> float:
@@ -62,8 +58,3 @@ class Policy(BaseModel):
         if not (self.right and self.rescue and standing.signals):
             return 1
         return (1 - self.right.chance(standing.signals)) * self.rescue.chance(standing.signals)
-
-
-def vote(candidates: Sequence[Candidate], promise: float) -> Standing:
-    """Goes once the service drives a `Decider`."""
-    return Policy(n=1).standing([replace(each, readings={"promise": promise}) for each in candidates])

@@ -14,6 +14,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
+from ..checking.head import Checker
 from ..core.errors import InvalidInput
 from ..core.files import check_version
 from ..data.template import upgraded_template
@@ -30,14 +31,16 @@ class Part(Protocol):
         """What no training leaves behind."""
 
 
-KINDS: dict[str, type[Part]] = {
+KINDS: dict[str, type[Part | Checker]] = {
     "state": Head,
     "mahalanobis": Familiarity,
     "running": RunningHead,
     "readout": Readout,
     "layers": LayersHead,
     "seen": Seen,
+    "checker": Checker,
 }
+_DTYPES: dict[type, Any] = {Seen: np.uint64, Checker: np.float64}
 _SIGNALS_OF_2 = ("score", "probability", "surprise", "mean_logprob", "vote_share", "agreement", "drawn", "promise")
 
 
@@ -60,14 +63,13 @@ def _separated(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Flo
             about[name] = value
             continue
         arrays = {field: each for field, each in vars(value).items() if isinstance(each, np.ndarray)}
-        tensors |= {f"{name}.{field}": _stored(each) for field, each in arrays.items()}
+        tensors |= {
+            f"{name}.{field}": np.ascontiguousarray(each, _DTYPES.get(type(value), np.float32))
+            for field, each in arrays.items()
+        }
         others = {field: each for field, each in vars(value).items() if field not in arrays}
         about["parts"][name] = {"kind": kinds[type(value)], **others}
     return about, tensors
-
-
-def _stored(array: Floats) -> Floats:
-    return np.ascontiguousarray(array, np.uint64 if array.dtype == np.uint64 else np.float32)
 
 
 def unpack(path: Path) -> dict[str, Any]:
@@ -87,7 +89,7 @@ def unpack(path: Path) -> dict[str, Any]:
             raise InvalidInput(f"{path} has a {name} of the kind {kind}, which is new to this lasttoken: upgrade it")
         arrays = {key.removeprefix(f"{name}."): each for key, each in tensors.items() if key.startswith(f"{name}.")}
         about[name] = KINDS[kind](**arrays, **others)
-        if fault := about[name].fault():
+        if fault := hasattr(about[name], "fault") and about[name].fault():
             raise ValueError(f"in its {name}, {fault}")
     return _from_version_2(about) if version <= 2 else about
 

@@ -1,7 +1,6 @@
 """How a verifier's training answers were asked for. Its scores hold for answers that are asked for in the same way."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -13,14 +12,13 @@ from ..core.strict import FilledText, Integer, JsonObject, Number
 from ..data.conversations import Turn
 from ..data.question import Question
 from ..data.template import Template
-from ..grading.grader import DEFAULT_GRADING, Grader, Grading
+from ..grading.grader import DEFAULT_GRADING, Grading
 from ..store.sample import Sample
 
 Mode = Literal["generate", "embed"]
 Subject = Literal["generated answers", "supplied answers", "texts"]
 
 SAMPLING_TEMPERATURE = 0.8
-PLACEHOLDER = re.compile(r"\{([^\W\d][\w .-]*)\}")
 _NOT_FOR_PREDICT = {"prompt_template", "system_prompt", "grading", "mode"}
 _FOR_EMBED = {"chat", "enable_thinking", "chat_template_kwargs", "stop", "max_length"}
 _ON_CONVERSATIONS = "collect and train on whole conversations, in a column `messages`"
@@ -70,17 +68,6 @@ class Prompting(PromptOptions, DrawOptions):
         prompt, history = Template(self.prompt_template).fill(question), question.under(self.system_prompt).history
         return [*history, {"role": "user", "content": prompt}] if history else prompt
 
-    # These two go once their callers have switched to `render` and `Verifier.candidate`.
-    def form(self, answer: str) -> str:
-        """Answers of one form are the same answer."""
-        return Grader(self.grading).key(answer, Question(""))
-
-    def input_for(self, prompt: str, history: Sequence[dict[str, Any]] = ()) -> str | list[dict[str, Any]]:
-        """A question that is inside the template, as an input of `/predict`. A system turn in `history` wins."""
-        if self.system_prompt and not (history and history[0]["role"] == "system"):
-            history = [{"role": "system", "content": self.system_prompt}, *history]
-        return [*history, {"role": "user", "content": prompt}] if history else prompt
-
     def parameters(self, mode: Mode) -> dict[str, Any]:
         """For `/predict`."""
         if mode == "embed":
@@ -99,20 +86,6 @@ class Recipe(Prompting):
         description="What each row brought to its prompt beside the question: fields, choices, system or messages.",
     )
     optional: list[str] = Field([], exclude_if=lambda parts: not parts, description="Those that some rows lacked.")
-
-    # This goes once its callers have switched to `render`.
-    @property
-    def template_columns(self) -> list[str]:
-        """What the template needs beside the question. Where there are any, only the caller can fill it."""
-        return [name for name in self.from_rows if name in PLACEHOLDER.findall(self.prompt_template or "")]
-
-    def wraps(self, text: str, inside: bool = False) -> bool:
-        """Whether the template was applied. With `inside`, the text may go on before and after it."""
-        pieces = PLACEHOLDER.split(self.prompt_template or "")
-        parts, names = pieces[::2], {name.casefold() for name in pieces[1::2]}
-        choices_follow = "choices" in self.from_rows and not names & {"choices", "question"}
-        ends = inside or (text.startswith(parts[0]) and (choices_follow or text.endswith(parts[-1])))
-        return ends and all(part in text for part in parts)
 
     @staticmethod
     def among(settings: Mapping[str, Any]) -> "Recipe | None":
@@ -139,6 +112,12 @@ class Recipe(Prompting):
             return self.model_copy(update={"optional": optional})
         parts, optional = ([part for part in each if part != "system"] for each in (self.from_rows, optional))
         return self.model_copy(update={"system_prompt": first, "from_rows": parts, "optional": optional})
+
+    def takes_all_of(self, other: "Recipe") -> bool:
+        """Whether it can render every question that the other can."""
+        needed, others = ({*each.from_rows} - {*each.optional} for each in (self, other))
+        same_system = other.system_prompt in (None, self.system_prompt) or "system" in self.from_rows
+        return same_system and needed <= others and {*other.from_rows} <= {*self.from_rows}
 
     def question(self, value: str | Sequence[Turn] | Mapping[str, Any]) -> Question:
         """A request's input. Text may bring its choices as lines "A. text"."""

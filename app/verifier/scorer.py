@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..answer.pruning import Pruning
 from ..api.options import Position
+from ..checking.head import Checker
 from ..core.errors import InvalidInput
 from ..store.states import Origin, StateStore, kept_tokens
 from .heads import Familiarity, Floats, Head, LayersHead, sigmoid
@@ -33,6 +34,7 @@ class Scorer:
     promise: Head | None = None  # reads the last layer at the prompt's end: will any sample be right?
     running: RunningHead | None = None
     pruning: Pruning | None = None  # for best-of-n, by the running head
+    checker: Checker | None = None  # reads each token of a supplied answer, in check mode
 
     @classmethod
     def from_linear(
@@ -65,8 +67,8 @@ class Scorer:
 
     @property
     def layers(self) -> list[int]:
-        """Those whose states at `position` a decision needs."""
-        return sorted({self.layer, *(self.across.layers if self.across else ())})
+        """Those whose states a decision needs."""
+        return sorted({self.layer, *(layer for part in (self.across, self.checker) if part for layer in part.layers)})
 
     def readings(self, states: Mapping[int, ArrayLike], prompts: ArrayLike | None) -> dict[str, Floats]:
         """The logits that a policy blends with the score, by the name of their signal. States are `[rows, width]`."""

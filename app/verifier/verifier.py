@@ -17,6 +17,8 @@ from ..answer.guarantee import Guarantee
 from ..answer.policy import Policy
 from ..answer.pruning import Pruning
 from ..answer.signals import Signals
+from ..checking.head import Marked
+from ..checking.reading import Reading
 from ..core.errors import InvalidInput, one_line
 from ..core.files import atomic_write
 from ..data.question import Question
@@ -31,7 +33,7 @@ WEIGHTS = "verifier.safetensors"
 DecidingMode = Literal["answer", "check"]
 _MODELS: dict[str, type[BaseModel]] = {"recipe": Recipe, "policy": Policy, "guarantee": Guarantee, "pruning": Pruning}
 _DESCRIBED = ("version", "model", "fingerprint", "dtype", "layer", "position", "final_norm", "trained_on", "quality")
-_DECIDING = ("head", "familiarity", "across", "promise", "running", "dtype", "policy", "guarantee")
+_DECIDING = ("head", "familiarity", "across", "promise", "running", "checker", "dtype", "policy", "guarantee")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,8 @@ class Verifier(Scorer):
             cause = "was not trained on answers to questions" if self.recipe else "has no recipe"
             remedy = "" if self.recipe else "; train it again from a store that collect made"
             raise InvalidInput(f"The verifier {cause}, so it has no {mode} mode{remedy}", "parameters.verifier")
+        if mode == "answer" and self.checker and not self.running:
+            raise InvalidInput("The verifier was trained to check answers: use mode check", "parameters.verifier")
         if mode == "answer":
             return self.policy if self.mode == "answer" else Policy(n=self.recipe.n)
         if self.mode != "check":
@@ -102,9 +106,17 @@ class Verifier(Scorer):
         else:
             before = [(each.text, each.key) for each in earlier if each.score is not None]
             key, declined = self._grader.key(text, question, before), self.mode == "answer" and declines(text)
-        flags = self.unfamiliar(np.asarray(states[self.layer])[None])
-        unfamiliar = flags is not None and bool(flags[0])
+        unfamiliar = self._is_unfamiliar(states[self.layer])
         return Candidate(key, score, logprob, tokens, unfamiliar, declined, self._read(states, prompt_state), text)
+
+    def checked(self, reading: Reading) -> tuple[Candidate, list[Marked]]:
+        """A supplied answer for a `Decider`, and its doubtful stretches. Only a verifier with a `checker` has this."""
+        assert self.checker
+        score, _, spans = self.checker.read(reading)
+        unfamiliar = self._is_unfamiliar(reading.states[self.layer][-1])
+        return Candidate(
+            "", score, sum(reading.logprobs), len(reading.logprobs), unfamiliar, text=reading.answer
+        ), spans
 
     def reweighed(self, labelled: Sequence[tuple[Signals, bool]]) -> Self:
         """With its confidence fitted to labelled decisions. No level holds for the new confidence."""
@@ -126,7 +138,8 @@ class Verifier(Scorer):
             "classes": self.classes,
             "token_scores": self.running is not None,
             "prune_horizon": self.pruning and self.pruning.horizon,
-            "accuracies": self.guarantee.offers() if self.guarantee else [],
+            "spans": self.checker is not None,
+            "accuracies": self._offers(),
         }
 
     def to_bytes(self) -> bytes:
@@ -158,6 +171,16 @@ class Verifier(Scorer):
     def _grader(self) -> Grader:
         assert self.recipe
         return Grader(self.recipe.grading, entailment_model=self.recipe.entailment_model)
+
+    def _offers(self) -> list[dict[str, float]]:
+        """With the coverage that the test questions showed: calibration's own chose the threshold."""
+        tested = (self.quality or {}).get("coverages", {})
+        offers = self.guarantee.offers() if self.guarantee else []
+        return [each | {"coverage": tested.get(f"{each['accuracy']:g}", each["coverage"])} for each in offers]
+
+    def _is_unfamiliar(self, state: ArrayLike) -> bool:
+        flags = self.unfamiliar(np.asarray(state)[None])
+        return flags is not None and bool(flags[0])
 
     def _read(self, states: Mapping[int, ArrayLike], prompt_state: ArrayLike | None) -> dict[str, float]:
         rows = {layer: np.asarray(state)[None] for layer, state in states.items()}

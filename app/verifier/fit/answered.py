@@ -1,13 +1,14 @@
 """The states of one or more stores, and the questions that they answer. One layer is in memory at a time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...checking.reading import Reading, readings_of
 from ...core.errors import InvalidInput
 from ...store.sample import Sample
 from ...store.states import PROMPT, StateStore, common_layers
@@ -62,6 +63,12 @@ class AnsweredStates:
                 states[inside] = _mapped(store, source)[rows[inside] - start]
             start += len(store)
         return states
+
+    def readings(self, rows: Sequence[int]) -> Iterator[Reading]:
+        """Of supplied answers whose tokens were kept."""
+        places = [(store, row) for store in self.stores for row in range(len(store))]
+        for store, run in groupby((places[row] for row in rows), lambda place: place[0]):
+            yield from readings_of(store, [row for _, row in run])
 
     def check(self) -> None:
         for store in (*self.stores, *self.greedy_stores):

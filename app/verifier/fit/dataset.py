@@ -69,6 +69,7 @@ class LabelledStates(AnsweredStates):
             self._split(part[~np.isnan(labels[part])], labels)
             for part in (np.flatnonzero(self._part == 0), rows[parts[1]], rows[parts[2]])
         )
+        self.distinct = self._distinct()
         self.check()
 
     def states(self, source: Source, split: Split) -> NDArray[np.float32]:
@@ -77,6 +78,20 @@ class LabelledStates(AnsweredStates):
     def seen(self) -> Seen:
         alike = digests(self.likenesses)
         return Seen(np.unique(alike[self.train.rows]), np.unique(alike[self._part == 1]))
+
+    def _distinct(self) -> Split:
+        """What heads are fitted to: train with its greedy answers, and each answer to a question once.
+
+        Half of the samples are repeats, which cost time and weigh on the side of the easy questions.
+        """
+        greedy = [each.greedy for each in self.questions.train if each.greedy and each.greedy[1].label is not None]
+        first: dict[tuple[object, ...], tuple[int, Sample]] = {}
+        for row, sample in (*zip(self.train.rows.tolist(), self.train.samples, strict=True), *greedy):
+            first.setdefault((sample.group, sample.question_key, sample.text, sample.label), (row, sample))
+        rows, samples = zip(*first.values(), strict=True) if first else ((), ())
+        questions = _numbered([each.group if each.question is None else each.question_key for each in samples])
+        labels = np.array([each.label for each in samples], np.float32)
+        return Split(np.array(rows, int), list(samples), labels, questions, _numbered([each.group for each in samples]))
 
     def _judged(self) -> list[Asked]:
         """A question whose answers were all cut off is one that the model failed, where the others were judged."""

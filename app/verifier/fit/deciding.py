@@ -6,16 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from ...answer.calibration import calibrate
+from ...answer.candidate import Candidate
 from ...answer.fitting import fit_policy, pruned_if_it_pays
 from ...answer.guarantee import Guarantee
 from ...answer.policy import Policy
 from ...answer.replay import Episode, replay
+from ...checking.fitting import fit_checker
 from ...core.errors import InvalidInput
 from ..heads import Head
 from ..seen import Seen
 from ..verifier import Verifier
 from .dataset import LabelledStates
-from .episodes import episodes_of, prompt_states
+from .episodes import checked_episode, episodes_of, prompt_states
 from .logistic import tuned_head
 
 
@@ -23,6 +25,10 @@ def with_policy(verifier: Verifier, data: LabelledStates, seed: int, budget: flo
     verifier = replace(verifier, seen=data.seen())
     if not data.mode:
         return verifier
+    if data.mode == "check" and data.weak:  # real answers are all unlike made ones
+        verifier = replace(verifier, familiarity=None)
+    if data.mode == "check" and all(each.answers[0].token_ends is not None for each in data.asked):
+        return _with_checker(verifier, data, seed)
     return _calibrated(replace(verifier, promise=_promise(data)), data, seed, budget)
 
 
@@ -37,7 +43,8 @@ def recalibrated(verifier: Verifier, data: LabelledStates, seed: int, budget: fl
         verifier.check_fits(store)
     if lacking := sorted({*verifier.layers} - {*data.layers}):
         raise InvalidInput(f"The verifier also reads the layers {lacking}: collect with layers {verifier.layers}")
-    kept = verifier.policy if verifier.guarantee and verifier.recipe == data.recipe and budget is None else None
+    applies = verifier.checker or (verifier.guarantee and verifier.recipe == data.recipe and budget is None)
+    kept = verifier.policy if applies else None
     seen = Seen(verifier.seen.trained, np.union1d(verifier.seen.validated, data.seen().validated))
     origin = data.origin.model_dump(include={"dtype", "fingerprint", "model"})
     return _calibrated(replace(verifier, recipe=data.recipe, seen=seen, **origin), data, seed, budget, kept)
@@ -48,6 +55,24 @@ def guarantee_of(
 ) -> Guarantee:
     share = max(1, len(calibration)) / sum(map(len, data.questions))
     return calibrate(replay(policy, validation), replay(policy, calibration), share)
+
+
+def _with_checker(verifier: Verifier, data: LabelledStates, seed: int) -> Verifier:
+    """It cross-validates by itself, so it learns from validation too, and its score is the confidence."""
+    rows = [row for row in (*data.train.rows, *data.validation.rows) if data.samples[row].token_ends is not None]
+    samples = [data.samples[row] for row in rows]
+    labels, spans = [int(each.label == 1) for each in samples], [each.spans for each in samples]
+    checker, unseen = fit_checker(list(data.readings(rows)), labels, spans, [data.groups[row] for row in rows], seed)
+    policy = _blank(data)
+    verifier = replace(verifier, checker=checker, across=None, policy=policy)
+    if data.weak:
+        return verifier
+    scores = {row: each.score for row, each in zip(rows, unseen, strict=True)}
+    validation = [
+        checked_episode(each, Candidate("", scores.get(each.rows[0]), 0, 0)) for each in data.questions.validation
+    ]
+    calibration = episodes_of(data.questions.calibration, data, verifier, greedy=False)
+    return replace(verifier, guarantee=guarantee_of(policy, validation, calibration, data))
 
 
 def _calibrated(

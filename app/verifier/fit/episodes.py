@@ -1,6 +1,7 @@
 """Stored answers as the candidates that a server would have made of them."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,17 +11,32 @@ from ...answer.replay import Episode
 from ..verifier import Verifier
 from .answered import AnsweredStates
 from .questions import Asked
-from .tokens import TokenStates
+
+if TYPE_CHECKING:
+    from .tokens import TokenStates
 
 _QUESTIONS_AT_ONCE = 256
 
 
 def episodes_of(questions: Sequence[Asked], data: AnsweredStates, verifier: Verifier, greedy: bool) -> list[Episode]:
     """An answer with no label counts as wrong."""
-    tokens = TokenStates(data) if verifier.running else None
+    if verifier.checker:
+        readings = data.readings([each.rows[0] for each in questions])
+        return [
+            checked_episode(asked, verifier.checked(each)[0]) for asked, each in zip(questions, readings, strict=True)
+        ]
+    tokens = None
+    if verifier.running:
+        from .tokens import TokenStates  # it needs torch
+
+        tokens = TokenStates(data)
     starts = range(0, len(questions), _QUESTIONS_AT_ONCE)
     parts = (_episodes(questions[at : at + _QUESTIONS_AT_ONCE], data, verifier, greedy, tokens) for at in starts)
     return [episode for part in parts for episode in part]
+
+
+def checked_episode(asked: Asked, candidate: Candidate) -> Episode:
+    return Episode([candidate], [asked.answers[0].label == 1], asked.group)
 
 
 def prompt_states(questions: Sequence[Asked], data: AnsweredStates) -> Array:
@@ -28,7 +44,7 @@ def prompt_states(questions: Sequence[Asked], data: AnsweredStates) -> Array:
 
 
 def _episodes(
-    questions: Sequence[Asked], data: AnsweredStates, verifier: Verifier, greedy: bool, tokens: TokenStates | None
+    questions: Sequence[Asked], data: AnsweredStates, verifier: Verifier, greedy: bool, tokens: "TokenStates | None"
 ) -> list[Episode]:
     drawn = [
         [*([each.greedy] if greedy and each.greedy else []), *zip(each.rows, each.answers, strict=True)]

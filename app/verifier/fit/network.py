@@ -71,7 +71,9 @@ class VerifierNetwork(nn.Module):
 
     def sub_logits(self, states: Tensor) -> Tensor:
         standard = (states - self.mean) / self.scale
-        views = functional.dropout(standard[:, None].expand(-1, SUB_SCORES, -1), self.dropout, self.training)
+        views = standard[:, None].expand(-1, SUB_SCORES, -1)
+        if self.training:  # torch's own dropout takes several times as long to draw on a CPU
+            views = views * torch.rand(views.shape, device=views.device).ge_(self.dropout).div_(1 - self.dropout)
         hidden = (views[:, 0] @ self.hidden_weight + self.hidden_bias).relu()
         return (views * self.weight).sum(2) + hidden @ self.output_weight + self.bias
 

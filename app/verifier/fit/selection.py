@@ -58,8 +58,8 @@ def select(
     by_layer: list[Contender] = []
     for layer in data.layers:
         on_layer(len(by_layer))
-        train, validation = data.states(layer, data.train), data.states(layer, data.validation)
-        tuned = tuned_head(train, data.train.labels, validation, data.validation.labels)
+        train, validation = data.states(layer, data.distinct), data.states(layer, data.validation)
+        tuned = tuned_head(train, data.distinct.labels, validation, data.validation.labels)
         by_layer.append(Contender("tuned_logistic_regression", layer, *tuned))
     start = max(by_layer, key=lambda candidate: candidate.auroc)
     plain = _plain(data)
@@ -97,10 +97,12 @@ def _trained(
     name: str, start: Contender, data: LabelledStates, config: TrainerConfig, prepare: Callable[[Trainer], object]
 ) -> Contender:
     network = VerifierNetwork(
-        _calibrated(start, data), float(data.train.labels.mean()), UNITS[name], DROPOUT, config.seed
+        _calibrated(start, data), float(data.distinct.labels.mean()), UNITS[name], DROPOUT, config.seed
     )
     config = config.model_copy(update={"output_dir": config.output_dir and config.output_dir / name})
-    trainer = Trainer(network, _rows(data, start.layer, data.train), _rows(data, start.layer, data.validation), config)
+    trainer = Trainer(
+        network, _rows(data, start.layer, data.distinct), _rows(data, start.layer, data.validation), config
+    )
     prepare(trainer)
     trainer.train()
     trainer.restore_best()

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.errors import InvalidInput
-from .copies import merged_groups as merged_groups
 
 MIN_GROUPS = 10
 _DRAWS = 50

@@ -74,7 +74,7 @@ def train_probe(data: Targets, on_layer: Callable[[int], object]) -> tuple[Verif
         on_layer(len(fits))
         states = data.states(layer)
         held = states[data.validation], data.values[data.validation]
-        tried = (_Fit(head, layer, _losses(head, *held).mean()) for head in _heads(data, states[data.train]))
+        tried = (_Fit(head, layer, row_losses(head, *held).mean()) for head in _heads(data, states[data.train]))
         fits.append(min(tried, key=lambda fit: fit.loss))
     best = min(fits, key=lambda fit: fit.loss)
     states, recipe = data.states(best.layer), main_recipe(data.stores, [store.samples for store in data.stores])[0]
@@ -110,10 +110,13 @@ def _floats(mean: Any, scale: Any, weight: Any, bias: Any) -> tuple[Array, Array
     return first, second, third, fourth
 
 
-def _losses(head: Readout, states: Array, targets: Array) -> Array:
+def row_losses(head: Readout, states: Array, targets: Array) -> Array:
     """The squared error, or the log loss. A class that train lacks has no chance."""
     outputs = head.outputs(states)
     if head.classes is None:
         return np.square(outputs - targets.astype(float))
     chances = (outputs * (targets[:, None] == np.array(head.classes, object))).sum(1)
     return -np.log(np.maximum(chances, _LEAST_CHANCE))
+
+
+_losses = row_losses  # goes once evaluation has switched

@@ -96,6 +96,8 @@ class TokenStates:
 
 def scores_at(verifier: Verifier, data: AnsweredStates, rows: Array) -> Array:
     """What a server would give these rows, whichever kind of head decides."""
+    if verifier.checker and not verifier.running:
+        return np.array([verifier.checker.read(each).score for each in data.readings(rows.tolist())])
     if verifier.running and verifier.running.decides:
         return np.array([each.scores[-1] for each in TokenStates(data).traces(verifier, rows)])
     return verifier.score(data.states_at(verifier.layer, rows))

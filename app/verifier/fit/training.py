@@ -29,6 +29,7 @@ def train(
 ) -> Trained:
     selection = select(data, config, on_layer, prepare)
     verifier, contest = selection.verifier, None
-    if has_tokens(data):
+    is_for_spans = data.mode == "check" and any(each.spans is not None for each in data.samples)
+    if has_tokens(data) and not is_for_spans:
         verifier, contest = with_running_head(data, selection, config, prepare)
     return Trained(with_policy(verifier, data, config.seed, budget), selection, contest)

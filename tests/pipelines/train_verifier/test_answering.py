@@ -1,27 +1,29 @@
-"""The policy, the guarantee and their report, from a store of generated answers."""
+"""The policy and the guarantee, from a store of generated answers."""
 
-import json
+import shutil
 
 import numpy as np
 import pytest
 
-from lasttoken.evaluation.answer_mode import answering
-from lasttoken.evaluation.verdict import findings, verdict
+from bench.calibration import RETYPED
+from lasttoken.core.errors import InvalidInput
 from lasttoken.pipelines.kinds import train_verifier
+from lasttoken.review.desk import Desk
 from lasttoken.store.states import GREEDY, StateStore
 from lasttoken.training.config import TrainerConfig
 from lasttoken.verifier.fit.dataset import LabelledStates
-from lasttoken.verifier.fit.deciding import with_policy
+from lasttoken.verifier.fit.deciding import recalibrated, with_policy
+from lasttoken.verifier.fit.ranking import auroc
 from lasttoken.verifier.fit.selection import select
 from lasttoken.verifier.verifier import Verifier
-from tests.support.stores import sample, write_store
+from tests.support.stores import planted, sample, write_store
 
 QUESTIONS, N = 500, 4
 SETTINGS = {"prompt_template": "Q: {question}\nA:", "n": N, "stop": ["\n"], "chat": False, "max_new_tokens": 9}
-TRAINING = {"num_epochs": 1, "batch_size": 256}
+TRAINING = {"num_epochs": 1, "batch_size": 256, "learning_rate": 3e-3}
 
 
-def write_answers(path, flipped=(), greedy=True, unjudged=lambda question, n: False):
+def write_answers(path, flipped=(), greedy=True, edit=lambda one, question: None, step=1, **origin):
     """Some questions are easy and some hopeless, which their prompt's state shows. Logprobs say nothing."""
     random = np.random.default_rng(0)
     ease = random.choice([0.02, 0.4, 0.95], QUESTIONS)
@@ -32,7 +34,7 @@ def write_answers(path, flipped=(), greedy=True, unjudged=lambda question, n: Fa
             sample(
                 question,
                 "Right" if label else f"wrong {random.integers(5)}",
-                None if unjudged(question, n) else int(label != (question in flipped)),
+                int(label != (question in flipped)),
                 question=f"question {question}",
                 generated=True,
                 mean_logprob=-random.random(),
@@ -40,7 +42,10 @@ def write_answers(path, flipped=(), greedy=True, unjudged=lambda question, n: Fa
             for (question, _), label in np.ndenumerate(labels)
         ]
         states = random.normal(size=(labels.size, 6)) + 2.5 * labels.reshape(-1, 1) * np.eye(6)[1]
-        write_store(folder, samples, {4: states}, prompts, SETTINGS)
+        for row, one in enumerate(samples):
+            edit(one, row // n)
+        order = np.arange(labels.size).reshape(-1, n)[::step].ravel()
+        write_store(folder, [samples[row] for row in order], {4: states[order]}, prompts[::step], SETTINGS, **origin)
     return path
 
 
@@ -69,17 +74,6 @@ def test_the_verifier_carries_its_recipe_and_its_levels(folder):
     assert next(each for each in described["accuracies"] if each["accuracy"] == 0.8)["coverage"] > 0.4
 
 
-def test_the_report_opens_with_a_verdict_against_the_greedy_answer(folder):
-    report, page = json.loads((folder / "report.json").read_text()), (folder / "report.html").read_text()
-    picks = report["answering"]["picks"]
-    assert report["verdict"].startswith("Answer mode beats the greedy answer")
-    assert page.index(report["verdict"]) < page.index("<table>")
-    assert 'alt="Accuracy against coverage"' in page
-    assert 'alt="Accuracy against tokens spent"' in page
-    assert picks["answer_mode"]["accuracy"] > max(picks[name]["accuracy"] for name in ("greedy", "logprob_policy"))
-    assert picks["greedy"]["samples"] == 1 < picks["answer_mode"]["samples"] < 3 < picks["majority_vote"]["samples"]
-
-
 def test_only_states_unlike_the_training_ones_are_unfamiliar(store, folder):
     verifier = Verifier.load(folder)
     assert verifier.unfamiliar(StateStore(store)).mean() < 0.03
@@ -104,19 +98,119 @@ def test_a_store_with_no_greedy_answers_gives_a_policy_that_only_samples(tmp_pat
     assert verifier.guarantee.best > 0.8
 
 
-def test_unjudged_questions_are_left_out_and_unjudged_greedy_answers_are_no_baseline(folder, tmp_path):
-    write_answers(tmp_path, unjudged=lambda question, n: question >= 400 or (n == 1 and question % 2))
-    data = LabelledStates([StateStore(tmp_path)], 0.15, 0.15, 42, 0.2)
+def dataset(*paths):
+    return LabelledStates(list(map(StateStore, paths)), 0.15, 0.15, 42, 0.2)
+
+
+def test_a_question_that_nobody_judged_is_left_out_and_one_that_no_grader_could_tell_is_wrong(tmp_path):
+    def unjudged(one, question):
+        if question >= 300:
+            one.label, one.references = None, ["Right"] if question >= 400 else None
+
+    data = dataset(write_answers(tmp_path, edit=unjudged))
     assert sum(map(len, data.questions)) == 400
-    odd = sum(int(each.group) % 2 for each in data.questions.test)
-    said = verdict({"answering": answering(data, Verifier.load(folder), 42)})
-    assert f"cannot be compared with the greedy answer, which has no label for {odd} of" in said
+    untold = [each for each in data.questions.calibration if int(each.group) >= 400]
+    assert untold
+    assert not any(one.label for each in untold for one in each.all_answers)
 
 
-@pytest.mark.parametrize(("right", "said"), [(0.8, "are right. "), (0.76, "but within"), (0.7, "by more than")])
-def test_a_level_that_the_test_questions_miss_is_named(folder, right, said):
-    report = json.loads((folder / "report.json").read_text())
-    measured = {"coverage": 0.4, "right": right, "right_interval": [right - 0.06, right + 0.06]}
-    report["answering"]["levels"] = [{"accuracy": 0.8, "answer_mode": measured, "logprob_policy": None}]
-    assert said in verdict(report)
-    assert any("fewer than promised" in each for each in findings(report)) == (right < 0.8)
+def test_retyped_copies_are_one_question(tmp_path):
+    def retyped(one, question):
+        one.references = [f"answer {question % 30}"]
+        one.question = RETYPED[question // 30 % 6](f"What is written on card {question % 30}?")
+
+    data = dataset(write_answers(tmp_path, edit=retyped))
+    assert [len(each) for each in data.questions] == [16, 4, 4, 6]
+    with pytest.raises(InvalidInput, match="6 calibration questions"):
+        fitted(tmp_path).threshold(0.8)
+
+
+def test_one_text_under_many_passages_is_many_questions_and_a_group_keeps_them_all(tmp_path):
+    def under_a_passage(one, question):
+        one.group, one.question, one.fields = str(question // 5), "Is it so?", {"context": f"passage {question}"}
+
+    data = dataset(write_answers(tmp_path, edit=under_a_passage))
+    assert all(each.greedy[1].fields == each.answers[0].fields for each in data.asked)
+    assert np.bincount(data.test.questions).max() == N
+    guarantee = fitted(tmp_path).guarantee
+    assert (guarantee.questions, guarantee.groups) == (100, 20)
+
+
+def test_the_order_of_a_file_changes_nothing(tmp_path):
+    def grouped(one, question):
+        one.group = str(question // 5)
+
+    first, second = (fitted(write_answers(tmp_path / str(step), edit=grouped, step=step)) for step in (1, -1))
+    assert first.digest == second.digest
+
+
+def test_supplied_rows_and_thumbs_train_and_change_neither_the_mode_nor_what_is_held_out(store, tmp_path):
+    rows = [sample(f"more {at}", "So", at % 2, question=f"more {at}", generated=False) for at in range(5)]
+    more = write_store(tmp_path / "more", rows, {4: np.ones((5, 6))}, settings={"prompt_template": None})
+    data, alone = dataset(more, store), dataset(store)
+    assert (data.mode, data.recipe) == ("answer", alone.recipe)
+    assert len(data.train.rows) == len(alone.train.rows) + 5
+    assert [each.key for each in data.questions.calibration] == [each.key for each in alone.questions.calibration]
+
+    def volunteered(one, question):
+        one.label_source = "feedback" if question < 100 else "rule"
+
+    thumbed = dataset(write_answers(tmp_path / "thumbs", edit=volunteered))
+    assert min(int(each.group) for split in thumbed.questions for each in split) == 100
+    assert {str(question) for question in range(100)} <= {each.group for each in thumbed.train.samples}
+
+
+def no_label(one, question):
+    one.label = None
+
+
+def test_with_no_labels_it_learns_from_agreement_and_offers_no_level(store, tmp_path):
+    verifier, truth = fitted(write_answers(tmp_path, edit=no_label)), StateStore(store)
+    assert auroc(verifier.score(truth), truth.labels) > 0.9
+    assert (verifier.mode, verifier.describe()["accuracies"]) == ("answer", [])
+    with pytest.raises(InvalidInput, match="review"):
+        verifier.threshold(0.5)
+
+
+def test_a_new_version_goes_live_only_with_the_levels_in_use(store, folder, tmp_path, monkeypatch):
+    shutil.copytree(folder, tmp_path / "verifiers/quiz")
+    monkeypatch.setattr(Desk, "levels_in_use", lambda *_: [0.8])
+    settings = {"name": "quiz", "data_dir": tmp_path, **TRAINING}
+    report = train_verifier(store=write_answers(tmp_path / "bare", edit=no_label), **settings).report
+    assert (report["version"], report["live"], Verifier.load(tmp_path / "verifiers/quiz").version) == (2, False, 1)
+    assert "0.8, which it does not offer" in report["next_step"]
+    assert train_verifier(store=store, recalibrate=True, budget=1.2, **settings).report["live"]
+    live = Verifier.load(tmp_path / "verifiers/quiz")
+    assert live.version == 3
+    assert live.guarantee.samples < 1.4 < Verifier.load(folder).guarantee.samples
+
+
+def test_calibrating_again_keeps_the_heads_and_uses_no_question_that_made_them(store, folder, tmp_path):
+    old = Verifier.load(folder)
+
+    def again(path):
+        data = LabelledStates([StateStore(path)], 0.15, 0.15, 7, 0.2, old.seen)
+        assert not old.seen.has(each.answers[0].likeness for each in data.questions.calibration).any()
+        return recalibrated(old, data, 7)
+
+    def renamed(one, question):
+        one.question = f"new {one.question}"
+
+    rounded = again(write_answers(tmp_path / "same", dtype="bfloat16"))
+    assert (rounded.dtype, rounded.head, rounded.policy) == ("bfloat16", old.head, old.policy)
+    assert rounded.guarantee.questions == 100
+    assert again(write_answers(tmp_path / "new", edit=renamed)).guarantee.questions == 350
+    assert again(write_answers(tmp_path / "worse", range(QUESTIONS), edit=renamed)).guarantee.best < 0.3
+    with pytest.raises(InvalidInput, match="different models"):
+        again(write_answers(tmp_path / "other", fingerprint="f2"))
+
+
+def test_supplied_answers_give_a_verifier_that_checks_and_only_that_one_does(folder, tmp_path):
+    verifier = fitted(write_store(tmp_path, *planted()))
+    assert (verifier.mode, verifier.policy_for("check").n) == ("check", 1)
+    assert 0 < verifier.threshold(0.7, "check") < 1
+    assert verifier.guarantee.groups == 40 < verifier.guarantee.questions
+    with pytest.raises(InvalidInput, match="not calibrated on answers that the model generated"):
+        verifier.threshold(0.7, "answer")
+    with pytest.raises(InvalidInput, match="cannot check another's"):
+        Verifier.load(folder).policy_for("check")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lasttoken.evaluation.metrics import calibration_error_of
+from lasttoken.evaluation.metrics import Bootstrap
 from lasttoken.verifier.fit.logistic import calibrated
 from lasttoken.verifier.fit.network import VerifierNetwork
 from lasttoken.verifier.heads import Head
@@ -54,5 +54,5 @@ def test_calibration_repairs_scores_and_keeps_their_order():
     states = (5 * truth + 4)[:, None]
     logits = calibrated(identity(), states, labels).logits(states)
     assert np.abs(logits - truth).max() < 0.4
-    assert calibration_error_of(1 / (1 + np.exp(-logits)), labels)(np.ones(4000)) < 0.03
+    assert Bootstrap(np.arange(4000), 0).calibration_error(1 / (1 + np.exp(-logits)), labels).value < 0.03
     assert calibrated(identity(), states, 1 - labels).weight > 0
