@@ -16,7 +16,7 @@ import numpy as np
 from lasttoken.answer.horizon import Trace, best_of, rules_for, spent
 from lasttoken.answer.pruning import Pruning
 from lasttoken.core.settings import Settings
-from lasttoken.evaluation.metrics import Array, Bootstrap, with_interval
+from lasttoken.evaluation.metrics import Array, Bootstrap, Figure
 from lasttoken.grading.grader import Grader
 from lasttoken.service import Service
 from lasttoken.store.states import Sample
@@ -44,7 +44,8 @@ def answered(service: Service, questions: list[Row]) -> list[list[Row]]:
         references = questions[row // n]["answers"]
         sample = Sample(id="", group="", text=text, label=None, hit_cap=cut, n_tokens=1, references=references)
         own = {key: reply[key][row] for key in ("token_scores", "logprobs", "hit_cap")}
-        rows.append(own | {"right": Grader("contains").label(sample) == 1})
+        Grader("contains").grade([sample])
+        rows.append(own | {"right": sample.label == 1})
     return [rows[first : first + n] for first in range(0, len(rows), n)]
 
 
@@ -80,7 +81,7 @@ def curve(answers: list[list[Row]], chosen: Pruning) -> None:
             for each, own in zip(scored, lengths, strict=True)
         ]
         change = best_of(None, left)[0] - right
-        measured = with_interval("x", bootstrap.measure(lambda weights: np.average(change, weights=weights)))
+        measured = Figure.of(bootstrap.measure(lambda weights: np.average(change, weights=weights))).named("x")
         return f"{sum(map(sum, lengths)) / tokens.sum():.0%} | {cell(measured, 'x', '+.3f')}"
 
     print("| Horizon | By score: tokens | Accuracy | By logprob: tokens | Accuracy |\n" + "| --- " * 5 + "|")

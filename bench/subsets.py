@@ -18,7 +18,7 @@ from .verifier import DATASETS, LAYERS
 # name: (its file, the default number of groups, collect's settings)
 SUBSETS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "gsm8k_solutions": ("gsm8k_solutions", 1119, DATASETS["gsm8k_solutions"]),
-    "facts_chat": ("facts", 320, {"n": 8, "max_new_tokens": 128}),
+    "facts_chat": ("facts", 320, {"n": 8, "grading": "contains", "max_new_tokens": 128}),
     "facts": ("facts", 2400, DATASETS["facts"]),
     "truthfulqa": ("truthfulqa", 400, {}),
     "blimp_pairs": ("blimp_pairs", 900, {}),

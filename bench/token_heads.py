@@ -17,16 +17,16 @@ from lasttoken.evaluation.best_of_n import majority_pick, top_pick
 from lasttoken.evaluation.metrics import (
     Array,
     Bootstrap,
+    Figure,
     Statistic,
     auroc_of,
-    mean_of,
-    rows_by_group,
-    with_interval,
+    share_of,
 )
 from lasttoken.pipelines.kinds import train_verifier
 from lasttoken.store.states import StateStore
 from lasttoken.verifier.fit.copies import merged_groups
 from lasttoken.verifier.fit.dataset import LabelledStates
+from lasttoken.verifier.fit.ranking import rows_by_group
 from lasttoken.verifier.fit.tokens import scores_at
 from lasttoken.verifier.heads import Head, sigmoid
 from lasttoken.verifier.verifier import Verifier
@@ -47,6 +47,12 @@ def trained(work: Path, name: str, seed: int, **splits: float) -> tuple[Verifier
         settings = {"store": work / "stores" / name, "name": folder.name, "seed": seed, **splits}
         train_verifier(data_dir=work, resume=True, **settings)
     return Verifier.load(folder), json.loads((folder / "report.json").read_bytes())
+
+
+def mean_of(values: Array, questions: list[Array]) -> Statistic:
+    """Of one value per question."""
+    first_rows = [rows[0] for rows in questions]
+    return lambda weights: share_of(values)(weights[first_rows])
 
 
 def statistics(data: LabelledStates, verifier: Verifier) -> dict[str, Statistic]:
@@ -88,8 +94,8 @@ def column(work: Path, name: str, runs: int) -> dict[str, str]:
     return {
         "Groups": str(clusters.max() + 1),
         "Chosen heads": ", ".join(heads),
-        **{figure: cell(with_interval("x", each), "x") for figure, each in means.items()},
-        **{figure: cell(with_interval("x", each), "x", "+.3f") for figure, each in leads.items()},
+        **{figure: cell(Figure.of(each).named("x"), "x") for figure, each in means.items()},
+        **{figure: cell(Figure.of(each).named("x"), "x", "+.3f") for figure, each in leads.items()},
     }
 
 

@@ -22,7 +22,14 @@ FEW_SHOT = (
     "Q: {question}\nA:"
 )
 DATASETS: dict[str, dict[str, Any]] = {
-    "facts": {"n": 8, "prompt_template": FEW_SHOT, "chat": False, "stop": "\n", "max_new_tokens": 16},
+    "facts": {
+        "n": 8,
+        "grading": "contains",
+        "prompt_template": FEW_SHOT,
+        "chat": False,
+        "stop": "\n",
+        "max_new_tokens": 16,
+    },
     "gsm8k_solutions": {"grading": "number"},
     "truthfulqa": {},
     "blimp_pairs": {},

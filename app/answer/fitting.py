@@ -51,11 +51,6 @@ def fit_policy(blank: Policy, episodes: Sequence[Episode], seed: int, budget: fl
     return policy.model_copy(update={"price": _price(policy, courses, right, orders, budget)})
 
 
-def reweighed(policy: Policy, examples: Sequence[tuple[Signals, bool]]) -> Policy:
-    """With its confidence fitted to labelled decisions. It picks and stops as before, so their signals stay true."""
-    return policy.model_copy(update={"final": fit_line(examples)})
-
-
 def pruned_if_it_pays(policy: Policy, episodes: Sequence[Episode], every: int) -> Policy:
     """With the harshest rule that keeps the accuracy, as every gentler one does, if that saves enough."""
     whole, chosen = replay(policy, episodes), policy

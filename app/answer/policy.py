@@ -34,7 +34,6 @@ class Policy(BaseModel):
     right: Line | None = Field(None, description="The chance that the leader is right.")
     rescue: Line | None = Field(None, description="The chance that a wrong leader gives way to a right one.")
     price: float = Field(0, description="Sampling goes on while the chance that it mends the answer is this high.")
-    final: Line | None = Field(None, description="The confidence once sampling has ended. Unset, that of `right`.")
     pruning: Pruning | None = Field(None, description="Ends a sample that falls behind the best answer before it.")
     by_words: bool = Field(False, description="As in version 2: answers vote by their words, and none declines.")
 
@@ -48,7 +47,7 @@ class Policy(BaseModel):
         return Standing(len(drawn), pool.leader, signals, lead, declined)
 
     def confidence(self, signals: Signals) -> float | None:
-        return (self.final or self.right or _OF_THE_SCORE).chance(signals) if signals else None
+        return (self.right or _OF_THE_SCORE).chance(signals) if signals else None
 
     def gain(self, standing: Standing) -> float:
         """Of sampling on. Low where the leader is safe, and where the model cannot answer the question."""

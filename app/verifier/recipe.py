@@ -20,7 +20,7 @@ Subject = Literal["generated answers", "supplied answers", "texts"]
 
 SAMPLING_TEMPERATURE = 0.8
 _NOT_FOR_PREDICT = {"prompt_template", "system_prompt", "grading", "mode"}
-_FOR_EMBED = {"chat", "enable_thinking", "chat_template_kwargs", "stop", "max_length"}
+_FOR_EMBED = {*PromptOptions.model_fields, "stop"} - {"truncate"}
 _ON_CONVERSATIONS = "collect and train on whole conversations, in a column `messages`"
 _PARTS = {
     "choices": ('choices (a line "A. text" for each)', "collect and train on rows with choices"),

@@ -12,11 +12,9 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 
 from ..answer.candidate import Candidate
-from ..answer.fitting import reweighed
 from ..answer.guarantee import Guarantee
 from ..answer.policy import Policy
 from ..answer.pruning import Pruning
-from ..answer.signals import Signals
 from ..checking.head import Marked
 from ..checking.reading import Reading
 from ..core.errors import InvalidInput, one_line
@@ -117,11 +115,6 @@ class Verifier(Scorer):
         return Candidate(
             "", score, sum(reading.logprobs), len(reading.logprobs), unfamiliar, text=reading.answer
         ), spans
-
-    def reweighed(self, labelled: Sequence[tuple[Signals, bool]]) -> Self:
-        """With its confidence fitted to labelled decisions. No level holds for the new confidence."""
-        assert self.policy
-        return replace(self, policy=reweighed(self.policy, labelled), guarantee=None, quality=None)
 
     @cached_property
     def digest(self) -> str:

@@ -3,7 +3,7 @@ import pytest
 
 from lasttoken.answer.candidate import Candidate
 from lasttoken.answer.decider import Decider
-from lasttoken.answer.fitting import fit_policy, reweighed
+from lasttoken.answer.fitting import fit_policy
 from lasttoken.answer.lines import Line
 from lasttoken.answer.policy import Policy
 from lasttoken.answer.replay import Episode, replay
@@ -70,13 +70,3 @@ def test_accuracy_comes_before_thrift_unless_there_is_a_budget():
     free, thrifty = (replay(fit_policy(Policy(n=8), validation, 0, budget), test) for budget in (None, 2))
     assert free.right.mean() >= best_of_8 - 0.02 > replay(Policy(n=8), test).right.mean()
     assert thrifty.samples.mean() < 2.3 < free.samples.mean() < 6
-
-
-def test_reweighing_changes_the_confidence_and_not_the_decision():
-    episodes = rarely_right(0)
-    policy = fit_policy(Policy(n=8), episodes, 0)
-    before = [each.decide(policy) for each in episodes]
-    flipped = reweighed(policy, [(each.signals, each.confidence < 0.5) for each in before])
-    after = [each.decide(flipped) for each in episodes]
-    assert [(each.leader, each.signals) for each in before] == [(each.leader, each.signals) for each in after]
-    assert np.corrcoef([[each.confidence for each in some] for some in (before, after)])[0, 1] < -0.8

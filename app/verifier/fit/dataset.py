@@ -11,7 +11,7 @@ from ...store.sample import Sample
 from ...store.states import StateStore
 from ..seen import Seen, digests
 from .answered import AnsweredStates, Source
-from .questions import Asked, QuestionSplits, label_by_agreement, one_copy_each
+from .questions import Asked, QuestionSplits, label_by_agreement, lacks_label, one_copy_each, vote_of
 from .splits import split_by_group, split_unseen
 
 FEW_JUDGED = 50  # questions, which could neither choose nor certify anything
@@ -106,6 +106,16 @@ class LabelledStates(AnsweredStates):
                 "The answers have no labels, and with one to each question there is no agreement to learn from: "
                 "collect them with n of 4 or more"
             )
+        # A real label outranks agreement, for every answer to that question that says the same.
+        given = {
+            (self.keys[row], vote_of(one)): one.label
+            for row, one in enumerate(self.samples)
+            if one.label is not None and one.label_source != "made"
+        }
+        for each in rest:
+            for one in filter(lacks_label, each.all_answers):
+                if (label := given.get((each.key, vote_of(one)))) is not None:
+                    one.label, one.label_source = label, "feedback"
         label_by_agreement(rest)
 
     def _among(self, seen: Seen, groups: Sequence[str]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

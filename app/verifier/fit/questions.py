@@ -82,9 +82,9 @@ def label_by_agreement(questions: Iterable[Asked]) -> None:
     """Gives each answer with no label a made one: right, if enough of its question's other answers say the same."""
     shares: list[tuple[Sample, float]] = []
     for answers in (each.all_answers for each in questions):
-        votes = Counter(each.vote or each.text for each in answers if not each.hit_cap)
+        votes = Counter(vote_of(each) for each in answers if not each.hit_cap)
         shares += [
-            (each, 0 if declines(each.text) else (votes[each.vote or each.text] - 1) / (len(answers) - 1))
+            (each, 0 if declines(each.answer) else (votes[vote_of(each)] - 1) / (len(answers) - 1))
             for each in answers
             if lacks_label(each) and len(answers) > 1
         ]
@@ -96,6 +96,10 @@ def label_by_agreement(questions: Iterable[Asked]) -> None:
     enough = next(filter(is_balanced, _AGREEMENTS), _AGREEMENTS[0])
     for sample, share in shares:
         sample.label, sample.label_source = 1 if share >= enough else 0, "made"
+
+
+def vote_of(answer: Sample) -> str:
+    return answer.vote or answer.answer
 
 
 def lacks_label(answer: Sample) -> bool:

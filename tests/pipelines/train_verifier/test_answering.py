@@ -172,6 +172,17 @@ def test_with_no_labels_it_learns_from_agreement_and_offers_no_level(store, tmp_
         verifier.threshold(0.5)
 
 
+def test_a_thumb_outranks_agreement(tmp_path):
+    bare = write_answers(tmp_path / "bare", edit=no_label)
+    rows = [sample(at, "Right", 0, question=f"question {at}", label_source="feedback") for at in range(100)]
+    thumbs = write_store(tmp_path / "thumbs", rows, {4: np.ones((100, 6))}, settings={"prompt_template": None})
+    data = dataset(bare, thumbs)
+    agreed = [(int(each.group) < 100, each.label) for each in data.samples if each.text == "Right"]
+    assert data.weak
+    assert (False, 1) in agreed
+    assert (True, 1) not in agreed
+
+
 def test_a_new_version_goes_live_only_with_the_levels_in_use(store, folder, tmp_path, monkeypatch):
     shutil.copytree(folder, tmp_path / "verifiers/quiz")
     monkeypatch.setattr(Desk, "levels_in_use", lambda *_: [0.8])
