@@ -81,3 +81,8 @@ class Share:
 
     def close(self) -> None:
         self.budget.close(self)
+
+    def abandon(self) -> None:
+        """For the garbage collector, which may interrupt a thread that holds the budget's lock."""
+        if not self.closed:
+            threading.Thread(target=self.close, daemon=True).start()

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -45,6 +46,7 @@ class Call(ABC):
         self._first_token_at: float | None = None
         self._is_over = False
         self._error: Exception | None = None
+        weakref.finalize(self, plan.share.abandon).atexit = False
 
     @abstractmethod
     def start(self) -> None:
@@ -70,7 +72,7 @@ class Call(ABC):
     @property
     def prompts(self) -> list[list[int]]:
         """The token ids of each input."""
-        return list({planned.item: planned.prompt_ids for planned in self._plan.inputs}.values())
+        return [planned[0].prompt_ids for planned in self._plan.by_item]
 
     @property
     def warning(self) -> str | None:

@@ -11,12 +11,15 @@ import numpy as np
 
 from ..answer.candidate import Candidate
 from ..answer.decider import Decider, Decision
+from ..checking.head import Marked
+from ..checking.reading import Reading
 from ..engine.protocol import ByLayer
 from ..model.reasoning import answer_of
 from ..review.traffic import Record, new_answer_id
 from ..upstream.client import Reply, Upstream
 from .call import Call, Outlets
-from .planning import Plan
+from .limits import CHECKED_AT_ONCE, token_state_bytes
+from .planning import Plan, PlannedInput
 from .results import Delta, Row, Ruling
 from .rows import EndedRow
 from .run import Run
@@ -32,7 +35,7 @@ class _Drawn:
     row: Row
     states: ByLayer  # those that the verifier read
     within_cap: str  # the start of its text that the caller's cap allows
-    spans: list[dict[str, Any]] = field(default_factory=list)
+    spans: list[Marked] = field(default_factory=list)
 
 
 class DecidingCall(Call):
@@ -60,7 +63,8 @@ class DecidingCall(Call):
         self._generated, self._sent = 0, False
         self._tasks: deque[Callable[[], None]] = deque()
         self._is_working = False
-        self._wanting: list[int] = []  # the questions that need another answer
+        self._wanting: deque[int] = deque()  # the questions that need another answer
+        self._reading: dict[int, int] = {}  # the bytes of token states, for each answer that is being checked
 
     def start(self) -> None:
         self._later(self._begin)
@@ -124,23 +128,28 @@ class DecidingCall(Call):
 
     def _draw(self) -> None:
         """Those that are ready together share a request to the engine, and each goes on when its own row ends."""
-        items, self._wanting = self._wanting, []
-        if not items:
-            return
-        plan, inputs = self._plan, self._plan.inputs
-        if plan.parameters.generates:
-            inputs = []
-            for item in items:
-                planned, decider = plan.inputs[item], self._deciders[item]
-                prompt = planned.prompt
-                # A seeded question gets the same answers whatever else is asked.
-                if prompt.seed is not None:
-                    prompt = replace(prompt, seed=(prompt.seed + len(decider.candidates) * _DRAW_STRIDE) % 2**64)
-                if decider.wants_greedy:
-                    prompt = replace(prompt, sampling=replace(prompt.sampling, temperature=0))
-                inputs.append(replace(planned, prompt=prompt))
-        rivals = [self._deciders[item].best_score for item in items]
-        self._launch(Run(plan, inputs, self._outlets.engine, self._hear, rivals))
+        inputs: list[PlannedInput] = []
+        while self._wanting:
+            own = self._plan.by_item[self._wanting[0]]
+            if self._plan.reads_tokens:
+                size = sum(token_state_bytes(planned, self._plan.facts.width) for planned in own)
+                if self._reading and sum(self._reading.values()) + size > CHECKED_AT_ONCE:
+                    break
+                self._reading[self._wanting[0]] = size
+            inputs += map(self._next_draw, own)
+            self._wanting.popleft()
+        if inputs:
+            rivals = [self._deciders[planned.item].best_score for planned in inputs]
+            self._launch(Run(self._plan, inputs, self._outlets.engine, self._hear, rivals))
+
+    def _next_draw(self, planned: PlannedInput) -> PlannedInput:
+        """A seeded question gets the same answers whatever else is asked."""
+        prompt, decider = planned.prompt, self._deciders[planned.item]
+        if prompt.seed is not None:
+            prompt = replace(prompt, seed=(prompt.seed + len(decider.candidates) * _DRAW_STRIDE) % 2**64)
+        if decider.wants_greedy:
+            prompt = replace(prompt, sampling=replace(prompt.sampling, temperature=0))
+        return replace(planned, prompt=prompt)
 
     def _hear(self, run: Run) -> None:
         self._first_token_at = self._first_token_at or run.first_token_at
@@ -156,6 +165,7 @@ class DecidingCall(Call):
             ended, decider = run.ended(index), self._deciders[item]
             candidate, drawn = self._read(item, ended, run.row(index))
             run.forget(item)
+            self._reading.pop(item, None)
             self._generated += len(ended.tokens)
             self._drawn[item].append(drawn)
             if decision := decider.add(candidate):
@@ -171,6 +181,15 @@ class DecidingCall(Call):
         at_position = ended.states_at(verifier.position)
         states = {layer: at_position[plan.deciding_layers[layer]] for layer in verifier.layers}
         logprobs = ended.logprobs
+        if plan.reads_tokens:
+            assert row.token_ends is not None
+            positions, layers = ended.positions(1), plan.deciding_layers
+            along = {layer: ended.states_along(positions, layers[layer], plan.facts.width) for layer in verifier.layers}
+            candidate, spans = verifier.checked(
+                Reading(row.text, self._terms.questions[item], row.token_ends, logprobs, along)
+            )
+            row.score, row.unfamiliar = candidate.score, None if row.unfamiliar is None else int(candidate.unfamiliar)
+            return candidate, _Drawn(row, states, row.text, spans)
         candidate = verifier.candidate(
             self._terms.questions[item],
             self._deciders[item].candidates,

@@ -1,5 +1,6 @@
 """A request's size: by its counts, before any text is tokenized, and then in values and bytes."""
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from ..api.request import PredictRequest
@@ -7,11 +8,14 @@ from ..core.errors import TooLarge
 from ..core.settings import Settings
 
 if TYPE_CHECKING:
-    from .planning import Plan
+    from .planning import Plan, PlannedInput
 
 # Bytes of each, as Python holds it on its way into a reply.
-PROMPT_TOKEN, _VALUE, _VECTOR, _ROW = 48, 6, 256, 2048
+PROMPT_TOKEN, _VECTOR, _ROW = 48, 256, 2048
+_VALUE = {"float": 5, "base64": 10, "safetensors": 13}
 _NEW_TOKEN, _LOGPROB, _DESCRIBED_LOGPROB = 200, 100, 400
+CHECKED_AT_ONCE = 2**26
+"""Bytes of token states. Check mode drops them answer by answer, so it reads any number of answers within this."""
 
 
 def check_limits(request: PredictRequest, settings: Settings, width: int) -> None:
@@ -34,31 +38,45 @@ def check_limits(request: PredictRequest, settings: Settings, width: int) -> Non
 
 def bytes_to_start(plan: "Plan", settings: Settings) -> int:
     """All that it will hold, over every round of a decision, but for its prompts and the tokens that it generates."""
-    parameters, width = plan.parameters, plan.facts.width
-    vectors = token_vectors = size = 0
+    parameters, width, rows = plan.parameters, plan.facts.width, plan.parameters.drawn
+    vectors = size = sure_tokens = 0
     for planned in plan.inputs:
-        prompt, wanted, rows = planned.prompt, planned.prompt.wanted, parameters.drawn
+        prompt, wanted, sampling = planned.prompt, planned.prompt.wanted, planned.prompt.sampling
         places = len(wanted.positions) + wanted.final + wanted.text + bool(wanted.span and wanted.span.mean)
         vectors += rows * places * len(wanted.layers)
-        if wanted.span and wanted.span.every:  # an answer counts at its cap
-            tokens = len(prompt.tokens) + prompt.sampling.max_new_tokens - wanted.span.start
-            token_vectors += rows * -(-tokens // wanted.span.every) * len(wanted.layers)
         scored = len(prompt.tokens) - (wanted.logprobs_from or len(prompt.tokens))
         each = rows * _LOGPROB + _DESCRIBED_LOGPROB * plan.extras.prompt_logprobs
         size += rows * _ROW + scored * (1 + wanted.top_logprobs) * each
-        size += rows * len(prompt.tokens) * 8 * parameters.return_token_ids
-        # What is sure to be generated is counted again as it comes, so here it is only refused early.
-        sure = prompt.sampling.max_new_tokens if not prompt.sampling.end_tokens else prompt.sampling.min_tokens
-        plan.share.budget.check(rows * sure * bytes_per_token(plan) * len(plan.inputs), "parameters.max_new_tokens")
-    if parameters.position == "all" and (values := token_vectors * width) > (limit := settings.max_reply_values):
+        sure_tokens += rows * (sampling.min_tokens if sampling.end_tokens or sampling.stop else sampling.max_new_tokens)
+    plan.share.budget.check(sure_tokens * bytes_per_token(plan), "parameters.max_new_tokens")
+    if parameters.position != "all":
+        along = Counter[int]()
+        for planned in plan.inputs:
+            along[planned.item] += token_state_bytes(planned, width)
+        size += min(along.total(), max(CHECKED_AT_ONCE, *along.values()))
+    elif (vectors := rows * sum(map(_token_vectors, plan.inputs))) * width > (limit := settings.max_reply_values):
         raise TooLarge(
-            f"all gives up to {values} values (rows, tokens, layers, width), over the limit of {limit} "
+            f"all gives up to {vectors * width} values (rows, tokens, layers, width), over the limit of {limit} "
             "(max_reply_values); lower max_new_tokens, raise every, or send fewer inputs",
             "parameters.position",
         )
-    running = min(len(plan.inputs) * parameters.drawn, settings.max_batch_rows)
+    running = min(len(plan.inputs) * rows, settings.max_batch_rows)
     size += sum(grammar.cost.once + running * grammar.cost.each for grammar in plan.samplings.grammars.values())
-    return size + max(vectors, token_vectors) * (width * _VALUE + _VECTOR)
+    return size + vectors * (width * _VALUE[parameters.encoding] + _VECTOR)
+
+
+def token_state_bytes(planned: "PlannedInput", width: int) -> int:
+    """Of those that a checker reads, which never reach a reply."""
+    return _token_vectors(planned) * (width * _VALUE["float"] + _VECTOR)
+
+
+def _token_vectors(planned: "PlannedInput") -> int:
+    """An answer that is still to be generated counts at its cap."""
+    prompt, span = planned.prompt, planned.prompt.wanted.span
+    if not (span and span.every):
+        return 0
+    tokens = len(prompt.tokens) + prompt.sampling.max_new_tokens - span.start
+    return -(-tokens // span.every) * len(prompt.wanted.layers)
 
 
 def bytes_per_token(plan: "Plan") -> int:

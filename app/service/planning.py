@@ -109,7 +109,8 @@ class Plan:
                 self.deciding_layers[layer] = engine_layer(facts, layer, verifier.final_norm, "parameters.verifier")
             self._positions.update(["prompt"] if verifier.promise else [])
         self._layers = tuple({*layers, *self.deciding_layers.values()})
-        self._every = parameters.every if parameters.position == "all" else 0
+        self.reads_tokens = bool(parameters.mode == "check" and verifier and verifier.checker)
+        self._every = 1 if self.reads_tokens else parameters.every if parameters.position == "all" else 0
         as_text = parameters.answers is not None and all(isinstance(each, str) for each in parameters.answers)
         self.gives_token_ends = as_text and parameters.position == "all"
         if parameters.mode == "check" and not as_text:
@@ -124,7 +125,7 @@ class Plan:
             raise InvalidInput("safetensors cannot be streamed; use base64", "parameters.encoding")
         self._encoder = PromptEncoder(codec, parameters, facts.context)
         self.samplings = Samplings(parameters, codec, self.extras.json_after, check_caller)
-        self.inputs: list[PlannedInput] = []
+        self.by_item: list[list[PlannedInput]] = []
         for index, item in enumerate(request.items):
             check_caller()
             name = request.field_of(index)
@@ -135,7 +136,8 @@ class Plan:
                 answers = self._spellings(prompt, index)
                 planned = [self._embed(prompt, each, index, name, len(answers) > 1) for each in answers]
             share.grow(PROMPT_TOKEN * sum(len(each.prompt.tokens) for each in planned))
-            self.inputs += planned
+            self.by_item.append(planned)
+        self.inputs = [each for planned in self.by_item for each in planned]
         self._warnings += sorted(self._encoder.warnings)
         for name, each in verifiers.items():
             if gap := precision_gap(name, each, facts.dtype):

@@ -1,12 +1,15 @@
 """What a request yields, before any protocol gives it a shape."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..api.reply import FinishReason, Score
+
+if TYPE_CHECKING:
+    from ..checking.head import Marked
 
 State = NDArray[np.float32]
 
@@ -33,7 +36,7 @@ class Ruling:
     confidence: float | None  # in the local answer; None where every candidate was cut off
     reason: str | None  # why there is no answer
     local_reason: str | None  # the same, before any fallback
-    spans: list[dict[str, Any]]
+    spans: list["Marked"]
     samples: int
     tokens_spent: int
     answered_by: str

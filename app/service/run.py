@@ -1,6 +1,7 @@
 """One request to the engine, in flight."""
 
 import logging
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -48,6 +49,7 @@ class Run:
             self._indices.setdefault(inputs[index // n].item, []).append(index)
         self._ended = Counter[int]()
         self._rows: dict[int, Row] = {}
+        self._reading = threading.RLock()
         self._token_bytes = bytes_per_token(plan)
         self._referees = [
             Referee(
@@ -83,15 +85,22 @@ class Run:
         return EndedRow(self.inputs[index // self.n], self.tokens[index], self.ends[index])
 
     def row(self, index: int) -> Row:
-        if index not in self._rows:
-            self._rows[index] = read_row(self.plan, self.ended(index), self.scores[index])
-        return self._rows[index]
+        """Of one that has ended."""
+        with self._reading:
+            if index not in self._rows:
+                self._rows[index] = read_row(self.plan, self.ended(index), self.scores[index])
+                if not self.plan.parameters.decides:
+                    self._drop_states(index)
+            return self._rows[index]
 
     def forget(self, item: int) -> None:
-        """Lets go of the states of an item that has been read."""
+        """Once a decision has taken what it needs of an item's rows."""
         for index in self._indices[item]:
-            self.ends[index] = replace(self.ends[index], states={}, mean=None)
+            self._drop_states(index)
             self._rows.pop(index, None)
+
+    def _drop_states(self, index: int) -> None:
+        self.ends[index] = replace(self.ends[index], states={}, mean=None)
 
     def own_scores(self, index: int) -> RowScores:
         return self.scores[index][self.plan.parameters.verifier or ""]
