@@ -30,12 +30,15 @@ class Settings(BaseSettings):
     revision: str | None = Field(None, description="Hub branch, tag or commit.")
     adapter: str | None = Field(None, description="A PEFT LoRA folder or Hub id, merged into the model at load.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="auto is the checkpoint's own on a GPU, and the fastest that a CPU really has."
+        "auto", description="auto is that of its verifiers; else the checkpoint's on a GPU, and a CPU's fastest."
     )
     quantize: Literal["int8"] | None = Field(
         None, description="Round the weights to 8 bits, on an x86 CPU: faster, and another model to every verifier."
     )
-    device: str = Field("auto", description="auto spreads the model over all GPUs, or uses the CPU; or cpu, cuda:1.")
+    device: str = Field(
+        "auto",
+        description="auto takes one GPU if the model fits, else all, or else the CPU; or cpu, cuda:1.",
+    )
     cpu_offload: bool = Field(False, description="Keep on the CPU the layers that do not fit on the GPUs.")
     runner: Literal["auto", "packed", "stock"] = Field("auto", description="Override the choice of runner.")
     kernels: Literal["auto", "cpu", "triton", "torch"] = Field("auto", description="Override the choice of kernels.")

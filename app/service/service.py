@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from .. import __version__
@@ -31,7 +32,8 @@ from .terms import Asked, rewritten, settle_terms
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, recorder: Recorder | None = None) -> None:
+        """A replica brings a `recorder` of its own."""
         self.settings = settings
         read_addresses(settings.upstream)  # a bad one fails before the model loads
         self._verifiers = Verifiers(settings.data_dir / FOLDER)
@@ -41,7 +43,7 @@ class Service:
         self._revision = model.revision
         self._identity = {"model": settings.model, "fingerprint": model.fingerprint}
         self.budget = Budget(settings.max_open_reply_bytes)
-        self.recorder = Recorder(
+        self.recorder = recorder or Recorder(
             settings.data_dir, settings.record or settings.record_plain, settings.record_mb, settings.record_days
         )
         self._calls: dict[int, Call] = {}  # that have not ended
@@ -220,10 +222,12 @@ class Service:
 
 def _in_the_verifiers_precision(settings: Settings, verifiers: Verifiers) -> Settings:
     """`auto` is the precision of this model's verifiers, where they agree. Those that decide have the say."""
-    found: list[Verifier] = []
+    # Its fingerprint is known only once it is loaded, so they go by its name, or by lying in its folder.
+    model, found = Path(settings.model), list[Verifier]()
+    is_exported = settings.data_dir.resolve().is_relative_to(model.resolve())
     for name in verifiers.names() if settings.dtype == "auto" and not settings.vllm_url else ():
         with suppress(InvalidInput):
-            found += [each for each in [verifiers.get(name)] if each.model == settings.model]
+            found += [each for each in [verifiers.get(name)] if is_exported or Path(each.model).name == model.name]
     dtypes = {each.dtype for each in found if each.mode} or {each.dtype for each in found}
     if len(dtypes) == 1 and dtypes < {"float32", "bfloat16", "float16"}:
         return settings.model_copy(update={"dtype": dtypes.pop()})
