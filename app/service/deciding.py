@@ -212,7 +212,7 @@ class DecidingCall(Call):
         whole, answer = (answer_of(text, row.answer_start) for text in (row.text, best.within_cap))
         if item in self._written and self._written[item].cut_off:
             reason = "cut_off"
-        elif not (reason or whole):
+        elif not whole and (not reason or item in self._written):
             reason = "cut_off" if row.answer_start else "declined"
         row.answer_id = new_answer_id()
         self._records.append(self._record(item, replace(decision, reason=reason), row.answer_id, whole))

@@ -76,6 +76,9 @@ def store(service, client):
     own = {"prompt_template": "{context} {question}", "mode": "check", "store_dtype": "float32"}
     collect(input_file=folder / "rows.jsonl", output=folder / "store", url=client.url, **own)
     train_verifier(store=folder / "store", name="grounded", data_dir=folder, num_epochs=1)
+    halfway = Guarantee(questions=40, share=0.2, samples=1, cuts=[Cut(threshold=0.5, answered=20, right=20, bound=0.8)])
+    trained = Verifier.load(folder / "verifiers" / "grounded")
+    replace(trained, guarantee=halfway, familiarity=None).save(folder / "verifiers" / "grounded")
     return StateStore(folder / "store")
 
 
@@ -105,7 +108,7 @@ def test_what_is_served_is_what_was_collected_and_spans_count_characters(service
     assert result.score == pytest.approx([candidate.score for candidate, _ in stored], abs=1e-3)
     found = [[{name: span[name] for name in ("start", "end")} for span in spans] for spans in result.spans]
     assert found == [row["spans"] for row in rows]
-    assert not any(result.accepted[1::2]) and any(result.accepted[::2])
+    assert result.accepted == [row["label"] for row in rows]
     assert [reason is None for reason in result.reason] == list(map(bool, result.accepted))
     assert result.generated is result.answer is None
 
@@ -126,7 +129,7 @@ def test_each_token_ends_at_the_end_of_a_character(service):
         ({"answers": ["a", "b"]}, "P", "2 given for 1"),
         ({"answers": None}, "P", "needs answers"),
         ({"fallback": "big"}, "P", 'fallback needs "mode": "answer"'),
-        ({"mode": "answer", "answers": None, "accuracy": 0.7}, "P", "supplied answers|another's|model generated"),
+        ({"mode": "answer", "answers": None, "accuracy": 0.7}, "P", "trained to check answers"),
     ],
 )
 def test_what_cannot_be_checked_is_refused(client, store, changes, context, cause):
