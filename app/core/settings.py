@@ -101,10 +101,10 @@ class Settings(BaseSettings):
 
     max_body_bytes: int = Field(64 * 2**20, ge=1, description="Largest request body.")
     max_open_body_bytes: int = Field(
-        192 * 2**20, ge=1, description="All bodies together, from their first byte until their request is computed."
+        192 * 2**20, ge=1, description="All open requests' bodies, as they are once parsed, until their reply is read."
     )
     body_timeout_seconds: float = Field(
-        30, gt=0, allow_inf_nan=False, description="How long a body or an upload may stall."
+        30, gt=0, allow_inf_nan=False, description="How long a body, an upload or the reading of a reply may stall."
     )
     max_nesting: int = Field(32, ge=1, description="Deepest JSON nesting.")
     max_inputs: int = Field(8192, ge=1, description="Inputs per request.")

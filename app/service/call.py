@@ -70,6 +70,10 @@ class Call(ABC):
         return self._first_token_at and self._first_token_at - self._submitted_at
 
     @property
+    def held_bytes(self) -> int:
+        return self._plan.share.size
+
+    @property
     def prompts(self) -> list[list[int]]:
         """The token ids of each input."""
         return [planned[0].prompt_ids for planned in self._plan.by_item]
@@ -145,6 +149,11 @@ class PlainCall(Call):
     @property
     def generated_tokens(self) -> int:
         return sum(map(len, self._run.tokens))
+
+    def release(self) -> None:
+        self.cancel()
+        self._run.release()
+        super().release()
 
     def rows(self) -> list[Row]:
         self.done.result()

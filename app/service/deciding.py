@@ -13,6 +13,7 @@ from ..answer.candidate import Candidate
 from ..answer.decider import Decider, Decision
 from ..checking.head import Marked
 from ..checking.reading import Reading
+from ..core.errors import Cancelled
 from ..engine.protocol import ByLayer
 from ..model.reasoning import answer_of
 from ..review.traffic import Record, new_answer_id
@@ -75,8 +76,15 @@ class DecidingCall(Call):
 
     def rows(self) -> list[Row]:
         self.done.result()
+        decided = self._decided
         self._raise_failure()
-        return [self._decided[item] for item in range(len(self._deciders))]
+        return [decided[item] for item in range(len(self._deciders))]
+
+    def release(self) -> None:
+        self.cancel()
+        self._error = self._error or Cancelled("The request was cancelled.")
+        self._decided, self._records, self._drawn = {}, [], [[] for _ in self._drawn]
+        super().release()
 
     def deltas(self) -> list[Delta]:
         """Nothing until the end, since any sample may be outvoted."""
@@ -112,8 +120,9 @@ class DecidingCall(Call):
                     task()
                 self._draw()
                 if len(self._decided) == len(self._deciders) and not (self._awaited or self._is_over):
-                    for record in self._records if self._outlets.record else ():
-                        self._outlets.record(record)  # type: ignore[misc]
+                    assert self._outlets.record
+                    for record in self._records:
+                        self._outlets.record(record)
                     self.finish()
         except Exception as error:
             self.finish(error)

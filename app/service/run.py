@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..answer.pruning import NONE_FINISHED
-from ..core.errors import LasttokenError
+from ..core.errors import Cancelled, LasttokenError
 from ..engine.protocol import Engine, Event, Failure, NewToken, Readings, Request, RowEnd
 from .limits import bytes_per_token
 from .planning import Plan, PlannedInput
@@ -49,7 +49,7 @@ class Run:
             self._indices.setdefault(inputs[index // n].item, []).append(index)
         self._ended = Counter[int]()
         self._rows: dict[int, Row] = {}
-        self._reading = threading.RLock()
+        self._reading, self._is_released = threading.RLock(), False
         self._token_bytes = bytes_per_token(plan)
         self._referees = [
             Referee(
@@ -87,11 +87,24 @@ class Run:
     def row(self, index: int) -> Row:
         """Of one that has ended."""
         with self._reading:
+            if self._is_released:
+                raise Cancelled("The request was cancelled.")
             if index not in self._rows:
                 self._rows[index] = read_row(self.plan, self.ended(index), self.scores[index])
                 if not self.plan.parameters.decides:
                     self._drop_states(index)
             return self._rows[index]
+
+    def release(self) -> None:
+        """Frees what is large now, whoever still refers to this."""
+        with self._reading:
+            self._is_released, self._rows = True, {}
+            for index, end in list(self.ends.items()):
+                self.ends[index] = replace(end, states={}, mean=None, prompt_logprobs=())
+            for planned in self.inputs:
+                planned.described = []
+            if self.is_over:
+                self.tokens = [[] for _ in self.tokens]
 
     def forget(self, item: int) -> None:
         """Once a decision has taken what it needs of an item's rows."""

@@ -4,6 +4,7 @@ import gc
 import random
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -112,6 +113,13 @@ def test_a_reply_that_is_not_read_keeps_large_requests_waiting_and_no_small_one(
 def test_a_call_that_is_dropped_gives_its_share_back(service):
     submit(service, [TEXT] * 4, **STATES).done.result()
     wait_until(lambda: gc.collect() >= 0 and service.budget.used == 0, 5)
+
+
+def test_release_frees_the_states_while_the_call_is_still_held(service):
+    call = submit(service, [TEXT], **STATES)
+    states = weakref.ref(call.rows()[0].hidden)
+    call.release()
+    assert states() is None
 
 
 def test_random_requests_never_pass_the_limit_and_all_start():
