@@ -14,7 +14,7 @@ from .cells import Column, as_label, as_name, as_references, as_target, as_text,
 from .choices import AnswerKeys, Choices
 from .dataset import Dataset
 from .question import Question
-from .rows import Kind, Row, Rows
+from .rows import Kind, ReadRow, Rows
 from .spans import Span, read_spans
 from .tables import Notes, Record, column_key
 
@@ -81,19 +81,21 @@ def read_examples(
     reader.keys.check_counting(dataset.source_name)
 
 
-class Asked(NamedTuple):
+class FileQuestion(NamedTuple):
     where: str
     id: str | None
     question: Question
 
 
-def read_questions(dataset: Dataset, notes: Notes) -> Iterator[Asked]:
+def read_questions(dataset: Dataset, notes: Notes) -> Iterator[FileQuestion]:
     """Each row's question, with the fields of `prompt_template`. References play no part."""
     rows = Rows(dataset.model_copy(update={"mode": "generate"}), notes)
     for record in rows.records():
         try:
             row = rows.read(record)
-            yield Asked(record.where, as_name("id", row.cells["id"]) if "id" in row.cells else None, row.question)
+            yield FileQuestion(
+                record.where, as_name("id", row.cells["id"]) if "id" in row.cells else None, row.question
+            )
         except InvalidInput as error:
             raise InvalidInput(f"{record.where}: {error}") from None
 
@@ -129,7 +131,7 @@ class _Reader:
             references = self._references(row, holder)
         else:
             with suppress(InvalidInput):  # they decide nothing, and are kept for a later grading
-                references = self._given(cells.get("answers"), row.question.choices)
+                references = self._given(cells.get("answers"), row.question.choices) or None
 
         used: list[Column] = ["id", "group", "text" if kind == "text" else "question"]
         used += ["label"] if label is not None else []
@@ -153,7 +155,7 @@ class _Reader:
             columns=columns,
         )
 
-    def _references(self, row: Row, holder: Column) -> list[str] | None:
+    def _references(self, row: ReadRow, holder: Column) -> list[str] | None:
         flag = row.cells.get("unanswerable")
         if flag is not None and as_label(flag, "column unanswerable"):
             return []
@@ -174,7 +176,7 @@ class _Reader:
             return None
         return self.keys.right(value, choices) if choices else as_references(value)
 
-    def _note_the_lack(self, row: Row, others: dict[str, Any]) -> None:
+    def _note_the_lack(self, row: ReadRow, others: dict[str, Any]) -> None:
         is_known = "answers" in self._dataset.columns or self.rows.layout.found(row.record, "answers", "answer")
         unused = (name for name in others if column_key(name) not in row.question.fields)
         if not is_known and (name := next((each for each in unused if _LIKE_REFERENCES.search(each.lower())), None)):
@@ -185,3 +187,6 @@ class _Reader:
         self._notes.add(
             row.record.where, "no references, so no label: such rows train by agreement, and certify nothing"
         )
+
+
+Asked = FileQuestion

@@ -20,7 +20,7 @@ _WITH_PASSAGES = "Answer the question from the passages alone.\n\n{context}\n\nQ
 
 
 @dataclass(frozen=True)
-class Row:
+class ReadRow:
     record: Record
     kind: Kind
     question: Question
@@ -47,7 +47,7 @@ class Rows:
         others = [*self.layout.paths(*get_args(Column)), *self.template.fields]
         return self._dataset.records(self._dataset.reading(main, others, self._notes))
 
-    def read(self, record: Record) -> Row:
+    def read(self, record: Record) -> ReadRow:
         if record.fault:
             raise InvalidInput(record.fault)
         if not self._is_confirmed:
@@ -74,7 +74,7 @@ class Rows:
             question = question.under(as_text("system", cells.get("system", "")))
             self._check_passages(record, cells)
         self.template.fill(question)
-        return Row(record, kind, question, cells, empty)
+        return ReadRow(record, kind, question, cells, empty)
 
     def _confirm(self, record: Record) -> None:
         """The first row shows whether `columns` fits, and whether questions come with passages."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..core.errors import Conflict, InvalidInput, NotFound
 from ..core.files import MANIFEST, atomic_write, locked, make_folder, open_private, swap
-from .pages import Wanted, read_page
+from .pages import Search, read_page
 from .states import GREEDY, ROWS, SKIPPED, Extent, Manifest, Sample, StateStore, is_store, own_files
 
 
@@ -23,7 +23,7 @@ def correct_label(
             raise Conflict(f"{path} has been replaced since that row was read: load it again")
         if row >= len(store):
             raise NotFound(f"{path} has no row {row}: its last is {len(store) - 1}")
-        ((_, sample),), _ = read_page(store, Wanted(), row, 1)
+        ((_, sample),), _ = read_page(store, Search(), row, 1)
         if sample_id not in (None, sample.id):
             raise Conflict(f"Row {row} of {path} has the id {sample.id!r:.80}: the store has been replaced")
         if sample.hit_cap:

@@ -18,7 +18,7 @@ _BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Search:
     label: LabelFilter | None = None
     contains: str = ""
     within: Within = "all"
@@ -31,7 +31,7 @@ class Wanted:
         return not self.contains or any(self.contains.casefold() in text.casefold() for text in texts)
 
 
-def read_page(store: StateStore, wanted: Wanted, start: int, limit: int) -> tuple[list[tuple[int, Sample]], int | None]:
+def read_page(store: StateStore, search: Search, start: int, limit: int) -> tuple[list[tuple[int, Sample]], int | None]:
     """Rows with their numbers, and where to go on. The checksum is of the whole file, so it is not checked here."""
     page, size, following = [], 0, start
     for row, line in islice(_lines(store, start), SEARCHED_ROWS):
@@ -40,7 +40,7 @@ def read_page(store: StateStore, wanted: Wanted, start: int, limit: int) -> tupl
             sample = store.manifest.sample(row, line)
         except ValidationError:
             raise InvalidInput(f"{store.path / ROWS} is damaged at row {row}") from None
-        if wanted(sample):
+        if search(sample):
             page.append((row, sample))
         if len(page) == limit or size > PAGE_BYTES:
             break
@@ -49,11 +49,11 @@ def read_page(store: StateStore, wanted: Wanted, start: int, limit: int) -> tupl
     return page, following if following < len(store) else None
 
 
-def count_rows(store: StateStore, wanted: Wanted, start: int = 0) -> tuple[int, int | None]:
+def count_rows(store: StateStore, search: Search, start: int = 0) -> tuple[int, int | None]:
     """How many are wanted among the rows that one page may search, and where to go on counting."""
-    if wanted == Wanted():
+    if search == Search():
         return max(len(store) - start, 0), None
-    page, following = read_page(store, wanted, start, SEARCHED_ROWS)
+    page, following = read_page(store, search, start, SEARCHED_ROWS)
     return len(page), following
 
 
@@ -77,3 +77,6 @@ def _skip_lines(file: BinaryIO, count: int) -> None:
         count -= ends
     for _ in islice(file, count):
         pass
+
+
+Wanted = Search

@@ -143,6 +143,7 @@ def test_given_answers_with_their_spans(read):
         row | {"spans": [{"start": 6, "end": 10, "type": "conflict"}]}, row | {"spans": "[]"}, row | {"correct": 1}
     )
     assert [(each.kind, each.label) for each in (marked, clean, judged)] == [("answer", 0), *[("answer", 1)] * 2]
+    assert judged.references is None
     assert (marked.answer[marked.spans[0].start : marked.spans[0].end], clean.spans, judged.spans) == ("1990", [], None)
 
 

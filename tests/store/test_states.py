@@ -7,7 +7,7 @@ import pytest
 from lasttoken.client.stored import states_of
 from lasttoken.core.errors import Conflict, InvalidInput
 from lasttoken.store.edits import copy_store, correct_label, replacing_store
-from lasttoken.store.pages import Wanted, count_rows
+from lasttoken.store.pages import Search, count_rows
 from lasttoken.store.states import StateStore
 from lasttoken.store.writer import StoreWriter
 from tests.support.stores import ORIGIN, sample
@@ -109,5 +109,5 @@ def test_a_search_in_answers_alone_is_counted(tmp_path, path):
     rows = [each.model_copy(update={"question": "Is it Rome?", "text": "Oslo"}) for each in store]
     rows[0].text = "ROME"
     copy_store(store, tmp_path / "copy", rows, {})
-    counts = [count_rows(StateStore(tmp_path / "copy"), Wanted(None, "rome", within)) for within in ("all", "answers")]
+    counts = [count_rows(StateStore(tmp_path / "copy"), Search(None, "rome", within)) for within in ("all", "answers")]
     assert counts == [(len(store), None), (1, None)] and len(store) > 1
