@@ -7,7 +7,6 @@ import typer
 from ..core.files import explaining_disk_errors
 from ..core.settings import Settings
 from ..core.strict import parse
-from ..jobs.library.changes import promote_version
 from .options import options_from
 
 
@@ -22,6 +21,8 @@ def promote(
     **values: Any,
 ) -> None:
     """Serve another version of a verifier. A running server switches at its next request."""
+    from ..jobs.library.changes import promote_version
+
     with explaining_disk_errors():
         promotion = promote_version(parse(Settings, values).data_dir, verifier, version)
     typer.echo(f"Version {version} of {verifier} is live.")

@@ -20,7 +20,7 @@ from ..jobs.library.entries import (
     VerifierDetails,
 )
 from ..jobs.library.listing import MAX_ENTRIES
-from ..store.pages import LabelFilter, Wanted, Within
+from ..store.pages import LabelFilter, Search, Within
 from ..upstream.address import read_addresses
 from .gateway import gateway_of
 from .json_body import read_json
@@ -90,7 +90,7 @@ def create_router(library: Library) -> APIRouter:
         within: Within = "all",
     ) -> StoreDetails:
         """With a page of its rows. A search may give a short page, and goes on from `next`."""
-        return library.store(name, Wanted(label, contains, within), offset, limit)
+        return library.store(name, Search(label, contains, within), offset, limit)
 
     @router.patch("/stores/{name:path}", openapi_extra=request_body(Correction))
     async def correct_label(name: str, request: Request) -> StoredRow:

@@ -187,10 +187,18 @@ def inspected(http, tmp_path, monkeypatch):
     for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
 
-    def run(name, **arguments):
+    def run(name, system=None, **arguments):
         samples = [Sample(each, metadata={"context": "On it", "choices": ["a", "b"]}) for each in QUESTIONS[:8]]
         model = get_model(f"lasttoken/{name}", base_url=http.url, **arguments)
-        (log,) = eval(Task(samples), model=model, max_tokens=3, max_retries=0, display="none", log_dir=str(tmp_path))
+        (log,) = eval(
+            Task(samples),
+            system_message=system,
+            model=model,
+            max_tokens=3,
+            max_retries=0,
+            display="none",
+            log_dir=str(tmp_path),
+        )
         assert log.status == "success", log.error
         return [sample.output.metadata for sample in log.samples]
 
@@ -198,8 +206,8 @@ def inspected(http, tmp_path, monkeypatch):
 
 
 def test_inspect_logs_why_there_is_no_score(inspected):
-    for metadata in inspected("any", verifier="quiz"):
-        assert metadata["score"] is None and "quiz" in metadata["warning"]
+    for metadata in inspected("any", "Be brief.", verifier="quiz"):
+        assert metadata["score"] is None and "its recipe is not kept" in metadata["warning"]
 
 
 def test_inspect_sends_a_samples_fields_and_logs_the_reason(inspected):

@@ -14,7 +14,7 @@ from ...core.files import MANIFEST
 from ...pipelines.ownership.owners import is_the_servers_name, owner_of, part_names, what_is
 from ...review.certificates import Certificates
 from ...review.traffic import Traffic
-from ...store.pages import Wanted, count_rows, read_page
+from ...store.pages import Search, count_rows, read_page
 from ...store.states import GREEDY, Manifest, StateStore, holds_rows, is_store
 from ...verifier.verifier import WEIGHTS, Verifier
 from ...verifier.versions import FOLDER, Verifiers
@@ -115,7 +115,7 @@ class Shelves:
             start = codecs.getincrementaldecoder("utf-8-sig")().decode(file.read(SHOWN_BYTES))
         return FileDetails(**self._stat(self._paths.show(path), path), start=None if "\0" in (start or "") else start)
 
-    def store(self, name: str, wanted: Wanted, offset: int, limit: int) -> StoreDetails:
+    def store(self, name: str, wanted: Search, offset: int, limit: int) -> StoreDetails:
         path = self._paths.existing(self.locate("stores", name))
         manifest, shown = Manifest.read(path), self._paths.show(path)
         store = StateStore(path) if manifest.rows else None
