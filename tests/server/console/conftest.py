@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import httpx
@@ -8,7 +9,7 @@ from tests.support.admin import AdminClient
 from tests.support.random_verifier import write_verifier
 from tests.support.servers import serve
 
-PATIENCE_MS = 90_000
+PATIENCE_MS = int(os.getenv("LASTTOKEN_TEST_PATIENCE_MS", 90_000))
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -16,7 +17,8 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 def browser():
     playwright = pytest.importorskip("playwright.sync_api", reason="The console's tests need the dev extra")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("The console's tests need chromium on PATH, as from `apt-get install chromium`")
+        end = pytest.fail if os.getenv("CI") else pytest.skip
+        end("The console's tests need chromium on PATH, as from `apt-get install chromium`")
     playwright.expect.set_options(timeout=PATIENCE_MS)
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=chromium, args=QUIET)
@@ -35,7 +37,7 @@ def server(browser, tmp_path_factory):
         model.lm_head.weight[tokenizer.eos_token_id] = 0
 
     model = save_tiny(tmp_path_factory.mktemp("model"), "llama", tokenizer, never_end_when_greedy, **shape)
-    env = {"LASTTOKEN_API_KEY": API_KEY, "LASTTOKEN_COMPILED": "false"}
+    env = {"LASTTOKEN_API_KEY": API_KEY, "LASTTOKEN_KERNELS": "torch"}
     with serve("--model", model, "--dtype", "float32", env=env) as server:
         yield server
 

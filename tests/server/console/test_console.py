@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import signal
 import subprocess
 import zipfile
 
@@ -26,7 +27,6 @@ from tests.support.admin import wait_for
 from tests.support.stores import planted, write_store
 
 expect = pytest.importorskip("playwright.sync_api", reason="The console's tests need the dev extra").expect
-pytestmark = pytest.mark.slow
 
 AWKWARD = f'It\'s "$HOME" `true` $(true) !! \\n \\\n\ttrue 東京 🙂 \x7f \u202e {MARKUP}'
 
@@ -106,6 +106,15 @@ def test_a_refused_setting_is_named_and_gets_the_focus(page):
     expect(field_called(page, "top_p")).to_be_focused()
 
 
+def test_on_a_phone_a_refusal_is_beside_its_field_and_in_view(page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    visit(page, "Jobs")
+    fill_in(page, input_file="missing.csv", output="out", top_p="0.5")
+    press(page, "Start")
+    expect(page.locator("#settings .field:has(:focus) .error")).to_contain_text("missing.csv does not exist")
+    expect(page.locator("#settings .field:has(:focus) .error")).to_be_in_viewport(ratio=1)
+
+
 def test_copied_code_runs_and_sends_the_same_request(page, api, monkeypatch, capsys):
     parameters = {"n": 2, "temperature": 0.8, "max_new_tokens": 20, "seed": 7, "stop": ["\n", "it's"], "chat": False}
     reply = api.post("/predict", json={"inputs": AWKWARD, "parameters": parameters}).json()
@@ -152,6 +161,7 @@ def test_every_kind_has_a_field_for_each_setting_and_sends_it_in_its_type(page):
     assert fits_a_phone(page)
 
 
+@pytest.mark.slow
 def test_a_job_fails_on_an_upload_and_resumes_once_that_is_mended(page, admin, server):
     name = f"{MARKUP} #1 100% é.jsonl"
     visit(page, "Jobs")
@@ -186,6 +196,7 @@ def test_a_job_fails_on_an_upload_and_resumes_once_that_is_mended(page, admin, s
     assert fits_a_phone(page)
 
 
+@pytest.mark.slow
 def test_a_training_job_is_cancelled_and_resumed_and_shows_its_losses_and_report(page, admin, server):
     write_store(server.folder / "data/store", *planted(groups=100))
     visit(page, "Jobs")
@@ -201,6 +212,10 @@ def test_a_training_job_is_cancelled_and_resumed_and_shows_its_losses_and_report
     status = admin.job(page.url.rpartition("/")[2])["status"]
     curve = status["curves"]["train"]
     assert 50 <= len(curve) <= 100 < curve[-1]["step"] == status["step"]
+    expect(page.locator("#losses-title")).to_contain_text(f"the last network trained: {status['network']}")
+    expect(page.locator("#charts")).to_be_hidden()
+    expect(page.locator("#report")).to_be_hidden()
+    expect(page.locator("#job-next")).to_contain_text("Next: ")
     expect(page.locator("figure")).to_have_count(len(status["losses"]))
     points = page.locator("figure .train polyline").first.get_attribute("points")
     heights = [-ast.literal_eval(point)[1] for point in points.split()]
@@ -220,8 +235,7 @@ def test_a_training_job_is_cancelled_and_resumed_and_shows_its_losses_and_report
     expect(page.locator("#playground-view")).to_be_visible()
     page.goto(job_page)
     tampered = '<h1>Tampered</h1><img src="/health" onerror="parent.hit = 1"><script>parent.hit = 1</script>'
-    admin.put("/files/verifiers/demo/report.html?overwrite=true", content=tampered).raise_for_status()
-    expect(page.locator("#job-notice")).to_contain_text("report.html has been replaced")
+    (server.folder / "data/verifiers/demo/report.html").write_text(tampered)
     visit(page, "Library")
     with page.expect_console_message(lambda line: "Content Security Policy" in line.text and "/health" in line.text):
         follow(page, "demo")
@@ -243,3 +257,19 @@ def test_an_outage_is_one_plain_notice_until_it_is_over(page):
     expect(page.locator(".gauge").first).to_be_visible()
     visit(page, "Playground")
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_hung_server_brings_a_notice(page, server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(page.locator("#outage")).to_have_text("The server does not answer.")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#outage")).to_be_hidden()
+
+
+def test_the_status_follows_a_server_whose_settings_have_changed(page, api):
+    visit(page, "Status")
+    expect(page.locator("#model")).to_contain_text("dtypefloat32")
+    page.route("**/info", lambda route: route.fulfill(json=api.get("/info").json() | {"dtype": "bfloat16"}))
+    expect(page.locator("#model")).to_contain_text("dtypebfloat16")

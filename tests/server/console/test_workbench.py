@@ -10,6 +10,8 @@ import pytest
 from lasttoken import StateStore, Verifier
 from lasttoken.answer.guarantee import Cut, Guarantee
 from lasttoken.answer.policy import Policy
+from lasttoken.client.stored import states_of
+from lasttoken.store.writer import StoreWriter
 from lasttoken.verifier.recipe import Recipe
 from tests.server.console.browsing import (
     MARKUP,
@@ -23,10 +25,9 @@ from tests.server.console.browsing import (
     visit,
 )
 from tests.support.random_verifier import write_verifier
-from tests.support.stores import planted, sample, write_store
+from tests.support.stores import ORIGIN, planted, sample, write_store
 
 expect = pytest.importorskip("playwright.sync_api", reason="The console's tests need the dev extra").expect
-pytestmark = pytest.mark.slow
 
 
 def start(page, ending):
@@ -44,38 +45,64 @@ def test_from_a_file_with_a_bad_row_to_an_evaluation(page, server):
     rows = [{"text": f"Text {number}", "label": number % 2, "topic": "ab"[number // 4]} for number in range(8)]
     good = "".join(json.dumps(row) + "\n" for row in rows)
     visit(page, "Library")
-    upload(page, "quiz.jsonl", good + '{"text": "Last", "label": "maybe"}')
+    upload(page, "quiz.jsonl", good + '{"text": "Last", "label": "maybe"}\n{"text": "More", "label": "perhaps"}')
     press(page, "Collect from quiz.jsonl")
     expect(field_called(page, "output")).to_have_value("quiz")
-    failed = start(page, "failed")
-    cause = "quiz.jsonl, line 9: the label must be 1 or 0, true or false, yes or no, not 'maybe'. Mend the row"
-    assert page.locator("#job-error").inner_text().startswith(cause)
-    assert str(server.folder) not in page.locator("#job-view").inner_text()
-    assert fits_a_phone(page)
+    press(page, "Start")
+    expect(page.locator("#start-error")).to_contain_text("quiz.jsonl, line 9: the label must be 1 or 0")
+    expect(page.locator("#start-error")).to_contain_text("line 10")
+    assert str(server.folder) not in page.locator("#jobs-view").inner_text()
 
-    press(page, "Copy into the form, skipping bad rows")
-    expect(field_called(page, "skip_bad_rows")).to_have_value("true")
-    fill_in(page, preview="true")
+    fill_in(page, preview="true", skip_bad_rows="true")
     start(page, "succeeded")
     expect(page.locator("#preview-rows pre").first).to_contain_text("Text 0")
-    expect(page.locator("#job-alerts")).to_contain_text("Rows skipped: 1. The first is quiz.jsonl, line 9")
+    expect(page.locator("#job-alerts")).to_contain_text("quiz.jsonl, line 9")
     assert fits_a_phone(page)
 
-    page.goto(failed)
-    mended = {"name": "any.jsonl", "mimeType": "text/plain", "buffer": good.encode()}
-    field_called(page, "A mended quiz.jsonl").set_input_files(mended)
-    press(page, "Replace it and resume")
+    press(page, "Collect these rows")
+    expect(field_called(page, "preview")).to_have_value("false")
+    start(page, "succeeded")
     press(page, "Train a verifier on quiz")
     expect(field_called(page, "name")).to_have_value("quiz")
     follow(page, "collect quiz")
     press(page, "Evaluate verifiers on quiz")
     expect(field_called(page, "verifiers")).to_be_focused()
-    fill_in(page, verifiers="judge", by="topic")
+    fill_in(page, **{"Add to verifiers": "judge", "by": "topic"})
+    expect(field_called(page, "verifiers")).to_have_value("judge")
     start(page, "succeeded")
     expect(page.locator("#job-verdict")).to_contain_text("has the highest AUROC")
     press(page, "Open report")
     expect(page.frame_locator("iframe").get_by_role("heading", name="AUROC by topic")).to_be_visible()
     assert fits_a_phone(page)
+    visit(page, "Library")
+    follow(page, "evaluations/quiz/judge/report.html")
+    expect(page.frame_locator("#entry-body iframe").get_by_role("heading", name="AUROC by topic")).to_be_visible()
+    assert fits_a_phone(page)
+
+
+@pytest.mark.slow
+def test_a_mended_file_resumes_its_job_and_the_stored_one_stays(page, admin, server):
+    broken = '{"text": "One."}\n{"text": broken\n'
+    admin.put("/files/corpus.jsonl", content=broken).raise_for_status()
+    job = admin.ended(admin.submit("tokenize", input_file="corpus.jsonl", format="packed", output_prefix="corpus"))
+    page.goto(f"{server.url}/console#jobs/{job['id']}")
+    mended = {"name": "any.jsonl", "mimeType": "text/plain", "buffer": broken.replace("broken", '"Two."}').encode()}
+    field_called(page, "A mended corpus.jsonl").set_input_files(mended)
+    press(page, "Resume with it")
+    expect(page.locator("#job-state")).to_have_text("succeeded")
+    assert (server.folder / "data/corpus.jsonl").read_text() == broken
+
+
+def test_collect_from_keeps_what_was_typed_and_offers_a_verifiers_recipe(page, server):
+    visit(page, "Jobs")
+    fill_in(page, prompt_template="Q: {question}", max_new_tokens=7, traffic="true")
+    upload(page, "kept.csv", "question,answer\nWhy?,So\n")
+    press(page, "Collect from kept.csv")
+    wanted = {"input_file": "kept.csv", "prompt_template": "Q: {question}", "max_new_tokens": "7", "traffic": "false"}
+    for name, value in wanted.items():
+        expect(field_called(page, name)).to_have_value(value)
+    offered = "node => [...node.list.options].map(option => option.value)"
+    assert "judge" in field_called(page, "recipe_of").evaluate(offered)
 
 
 def test_the_time_left_is_rounded_and_goes_when_it_is_not_known(page):
@@ -137,6 +164,14 @@ def test_the_library_shows_a_file_and_asks_before_it_deletes(page, admin):
     expect(page.locator("#files-list")).to_have_text("None by that name.")
     expect(page.locator("#files-heading")).to_be_focused()
 
+    for inner in ("old/a.txt", "old/deeper/b.txt"):
+        admin.put(f"/files/{inner}", content="text").raise_for_status()
+    fill_in(page, **{"Filter by name": "old"})
+    press(page, "Delete the folder old")
+    expect(page.get_by_role("dialog")).to_contain_text("It holds 2 files.")
+    page.get_by_role("dialog").get_by_role("button", name="Delete").press("Enter")
+    expect(page.locator("#files-list")).to_have_text("None by that name.")
+
 
 def test_a_store_is_browsed_corrected_and_deleted(page, server):
     samples, states, _ = planted(groups=12)
@@ -149,8 +184,15 @@ def test_a_store_is_browsed_corrected_and_deleted(page, server):
     expect(page.locator("#store-place")).to_have_text("Rows 20 to 39")
     expect(page.locator("#store-rows li", has_text="row 24")).to_contain_text("cut off so it has no label")
 
+    fill_in(page, **{"Text or id": "question", "Look in": "answers"})
+    expect(page.locator("#store-place")).to_have_text("No rows match.")
     fill_in(page, **{"Text or id": "onerror", "Show": "wrong"})
-    expect(page.locator("#store-rows li")).to_have_count(1)
+    page.reload()
+    expect(page.locator("#store-place")).to_have_text("Rows 21 to 21; the search finds 1 row in all")
+    page.context.set_offline(True)
+    press(page, "Right")
+    expect(page.locator("#store-rows .error")).to_contain_text("This may not have been saved.")
+    page.context.set_offline(False)
     press(page, "Right")
     expect(page.get_by_role("button", name="Right", pressed=True)).to_be_focused()
     assert StateStore(path).labels[21] == 1
@@ -161,6 +203,26 @@ def test_a_store_is_browsed_corrected_and_deleted(page, server):
     page.get_by_role("dialog").get_by_role("button", name="Delete").press("Enter")
     expect(page.locator("#library-view")).to_be_visible()
     assert not path.exists()
+    page.go_back()
+    expect(page.locator("#trouble")).to_contain_text("No store is called")
+    expect(page.locator("#store-settings")).to_be_empty()
+
+
+def test_a_stores_page_follows_it_as_it_is_written_and_replaced(page, server):
+    path, vector = server.folder / "data/growing", {"hidden": np.ones((1, 2))}
+    with StoreWriter(path, {}) as writer:
+        writer.append([sample(0, "first", 0)], states_of(ORIGIN | vector))
+        writer.commit()
+        page.goto(f"{server.url}/console#library/stores/growing")
+        expect(page.locator("#store-facts")).to_contain_text("unfinished")
+        writer.append([sample(1, "second", 1)], states_of(ORIGIN | vector))
+        writer.commit(complete=True)
+    expect(page.locator("#store-rows li")).to_have_count(2)
+    expect(page.locator("#store-facts")).not_to_contain_text("unfinished")
+    other = write_store(server.folder / "other", [sample(0, "another", 0)], {4: np.ones((1, 2))})
+    path.rename(server.folder / "earlier")
+    other.rename(path)
+    expect(page.locator("#store-rows li")).to_contain_text(["another"])
 
 
 def test_a_new_verifier_is_listed_fills_in_its_recipe_and_answers(page, api, server):
@@ -179,10 +241,13 @@ def test_a_new_verifier_is_listed_fills_in_its_recipe_and_answers(page, api, ser
         expect(page.locator("#ask-warning")).to_be_hidden()
         return response.value
 
-    fill_in(page, Prompt="Why $&?", verifier="fresh", seed=1)
+    fill_in(page, Prompt="Why $&?", n=3, seed=1, verifier="fresh")
+    expect(field_called(page, "n")).to_have_value("3")
+    press(page, "Use its recipe")
+    expect(field_called(page, "n")).to_have_value("4")
     expect(field_called(page, "max_new_tokens")).to_have_value("200")
     sent = asked().request.post_data_json
-    assert (sent["inputs"], sent["parameters"]["stop"]) == ("Q: Why $&?\nA:", recipe.stop)
+    assert (sent["inputs"], sent["parameters"]["stop"]) == ("Why $&?", recipe.stop)
 
     fill_in(page, mode="answer")
     for accuracy in ("", "0.8"):
@@ -193,14 +258,32 @@ def test_a_new_verifier_is_listed_fills_in_its_recipe_and_answers(page, api, ser
         (answer,) = response.json()["answer"]
         expect(page.locator("#answers .badge").first).to_have_text("abstained" if accuracy else "answered")
         assert page.locator(".answer").text_content() == (
-            "No answer: none is sure enough for that accuracy." if accuracy else answer
+            "No answer: its confidence is too low for that accuracy." if accuracy else answer
         )
+        expect(page.locator("#answers .confidence b")).to_have_text(f"{response.json()['confidence'][0]:.3f}")
+        expect(page.locator("#answers .score")).to_have_count(0)
+    for name, said in (("judge", "80%: not on offer"), ("fresh", "80% right, answering about 40%")):
+        fill_in(page, verifier=name)
+        expect(page.locator("#accuracy option:checked")).to_have_text(said)
     assert fits_a_phone(page)
 
     with_context = {"prompt_template": "{context} {question}", "from_rows": ["context"]}
     replace(verifier, recipe=recipe.model_copy(update=with_context)).save(folder)
     fill_in(page, context="Here.", accuracy="")
-    assert asked().request.post_data_json["inputs"] == "Here. Why $&?"
+    assert asked().request.post_data_json["inputs"] == {"question": "Why $&?", "context": "Here."}
+
+    doubted = {"accepted": [0], "reason": ["unsure"], "spans": [[{"start": 5, "end": 9, "score": 0.1}]]}
+    checked = response.json() | doubted
+    page.route("**/predict", lambda route: route.fulfill(json=checked))
+    fill_in(page, mode="check", **{"Answer to check": "🙂🙂 é 東京 🙂 ends"})
+    asked()
+    expect(page.locator("#answers mark")).to_have_text("東京 🙂")
+    expect(page.locator("#answers li")).to_contain_text("contextHere.")
+    assert fits_a_phone(page)
+
+    page.goto(f"{server.url}/console#library/verifiers/fresh")
+    press(page, "Collect with fresh's recipe")
+    expect(field_called(page, "recipe_of")).to_have_value("fresh")
 
 
 def test_tokens_are_coloured_by_their_scores_and_a_probe_names_its_class(page, api, server):
@@ -233,16 +316,10 @@ def test_tokens_are_coloured_by_their_scores_and_a_probe_names_its_class(page, a
 
 
 def test_what_was_typed_outlasts_a_reload_and_a_refused_key(page):
-    typed = {
-        "Prompt": "Kept?",
-        "n": "2",
-        "verifier": "judge",
-        "prompt_template": "{context} {question}",
-        "context": "C",
-    }
+    typed = {"Prompt": "Kept?", "n": "2", "verifier": "judge", "system_prompt": "Be brief."}
     fill_in(page, **typed)
     page.reload()
-    expect(field_called(page, "context")).to_have_value("C")
+    expect(field_called(page, "system_prompt")).to_have_value("Be brief.")
     with page.expect_navigation():
         page.route("**/predict", lambda route: route.continue_(headers={"Authorization": "Bearer wrong"}))
         press(page, "Ask")

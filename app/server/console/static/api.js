@@ -3,7 +3,7 @@
 export const keys = { admin: "", api: "" };
 export const refusals = new EventTarget();
 
-/** The server is away or not ready. Whoever asked says nothing: the page has one notice for it. */
+/** The server is away or not ready. The page has one notice for it, so only an action that it has stopped says more. */
 export class Outage extends Error {
   constructor(message = "The server cannot be reached.") {
     super(message);
@@ -27,7 +27,8 @@ function refusal(path, status, body) {
 /** For a promise that fails when the connection does. */
 const connected = (promise) =>
   promise.catch((error) => {
-    throw error.name === "AbortError" ? error : new Outage();
+    if (error.name === "AbortError") throw error;
+    throw error.name === "TimeoutError" ? new Outage("The server does not answer.") : new Outage();
   });
 
 function authorization(path) {

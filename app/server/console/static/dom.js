@@ -23,6 +23,29 @@ export function show(parent, ...children) {
 
 export const badge = (text, tone = text) => element("span", { class: `badge ${tone}` }, text);
 
+export const fact = (name, value) => element("span", { class: name }, `${name} `, element("b", {}, value));
+export const percent = (share) => `${Number((100 * share).toFixed(1))}%`;
+
+/** A text with its spans highlighted. Their offsets count code points, and a string's count UTF-16 units. */
+export function marked(text, spans) {
+  const [characters, pieces] = [[...text], []];
+  let done = 0;
+  for (const { start, end, score } of (spans ?? []).toSorted((one, other) => one.start - other.start)) {
+    const title = score === undefined ? undefined : `${percent(score)} likely to be right`;
+    const from = Math.max(start, done);
+    pieces.push(characters.slice(done, from).join(""), element("mark", { title }, characters.slice(from, end).join("")));
+    done = Math.max(end, done);
+  }
+  return [...pieces, characters.slice(done).join("")];
+}
+
+/** Sets a select's options, each [value, text]. It keeps the choice, if that is still among them. */
+export function offer(select, options, chosen = select.value) {
+  show(select, ...options.map(([value, text]) => element("option", { value }, text)));
+  const value = options.some(([each]) => each === chosen) ? chosen : "";
+  if (select.value !== value) select.value = value;
+}
+
 export const figure = (number) =>
   number.toLocaleString("en", Math.abs(number) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
 
@@ -35,6 +58,7 @@ const isScalar = (value) => value === null || typeof value !== "object";
 
 /** Any JSON value as nested lists of names and values. */
 export function tree(value, writeNumber = figure) {
+  if (value instanceof Node) return value;
   if (isScalar(value)) return typeof value === "number" ? writeNumber(value) : String(value ?? "none");
   if (!Object.keys(value).length) return "none";
   if (Array.isArray(value) && value.every(isScalar)) {
@@ -54,14 +78,15 @@ export const isQuiet = (error) => error instanceof Outage || error.name === "Abo
 /** A message that is off the screen is not read. */
 export function showError(box, error) {
   show(box, !isQuiet(error) && error.message);
-  box.scrollIntoView({ block: "nearest" });
+  if (!error.isBesideItsField) box.scrollIntoView({ block: "nearest" });
 }
 
 /** Resolves to whether the user agreed. The focus starts on Keep. */
-export function confirmed(question, consequence) {
+export function confirmed(question, consequence, verb = "Delete") {
   const dialog = byId("confirm");
   show(byId("confirm-question"), question);
   show(byId("confirm-consequence"), consequence);
+  show(dialog.querySelector(".danger"), verb);
   dialog.returnValue = "";
   for (const button of dialog.querySelectorAll("button")) {
     button.onclick = (event) => event.detail > 1 || dialog.close(button.value);
@@ -96,7 +121,7 @@ export function action(errorBox, work) {
     try {
       await work(event);
     } catch (error) {
-      showError(errorBox, error);
+      showError(errorBox, error instanceof Outage ? new Error(`This may not have been saved. ${error.message}`) : error);
     } finally {
       busy = false;
       control.ariaDisabled = null;

@@ -1,6 +1,7 @@
 // A form made from a JSON schema. It sends only what was filled in, and leaves all checking to the server.
 
-import { element, fill } from "./dom.js";
+import { element, fill, show } from "./dom.js";
+import { listOf, picker } from "./names.js";
 
 let fieldCount = 0;
 
@@ -67,11 +68,11 @@ function editor(schema, required) {
     return typed("input", readNumbers, {}, "Separate with commas.", (numbers) => [numbers].flat().join(", "));
   }
   if (schema.type === "array") {
-    const orJson = schema.items.format === "path" ? "" : ', or JSON such as ["\\n"]';
+    const orJson = schema.pick || schema.items.format === "path" ? "" : ', or JSON such as ["\\n"]';
     return typed("textarea", readTexts, area, `One per line${orJson}.`, writeTexts);
   }
   if (schema.type !== "string") return typed("textarea", readJson, area, "As JSON.");
-  if (schema.format === "path") return typed("input", String, { placeholder, list: "paths" });
+  if (schema.pick || schema.format === "path") return typed("input", String, { placeholder, list: listOf(schema.pick ?? "paths") });
   if (required || schema.pattern) return typed("input", String, { placeholder });
   if (schema.minLength) return typed("textarea", String, area);
   return typed("textarea", (text) => (text === '""' ? "" : text), area, 'Type "" for empty.', (text) => text || '""');
@@ -90,17 +91,25 @@ function field(name, schema, required, definitions) {
   fill(control, { id, "aria-describedby": hint.id }).required = required;
   const isShort = isNumeric(schema) || control.tagName === "SELECT";
   const label = element("label", { for: id }, name);
-  const node = element("div", { class: isShort ? "field short" : "field" }, label, control, hint);
-  return { node, control, hint, read, write };
+  const refusal = element("small", { class: "error" });
+  const node = element("div", { class: isShort ? "field short" : "field" }, label, control, refusal, hint);
+  if (schema.pick && schema.type === "array") control.after(picker(schema.pick, name, (one) => write([...new Set([...(read() ?? []), one])])));
+  return { node, refusal, read, write };
 }
 
 export class SchemaForm {
   /** The settings named in `leading` come first; the rest fold away. */
   constructor(schema, definitions, leading) {
     this.fields = new Map();
+    this.typed = new Set();
     for (const [name, property] of Object.entries(schema.properties)) {
       const required = schema.required?.includes(name) ?? false;
-      this.fields.set(name, field(name, simplify(property, definitions), required, definitions));
+      const made = field(name, simplify(property, definitions), required, definitions);
+      this.fields.set(name, made);
+      made.node.addEventListener("input", () => {
+        this.typed.add(name);
+        if (made.refusal) show(made.refusal);
+      });
     }
     const grid = (names) => element("div", { class: "fields" }, ...names.map((name) => this.fields.get(name).node));
     const rest = [...this.fields.keys()].filter((name) => !leading.includes(name));
@@ -123,17 +132,43 @@ export class SchemaForm {
     for (const [name, { write }] of this.fields) write(values[name]);
   }
 
+  /** Null for a field that was typed back to its default. */
+  typedValues() {
+    return Object.fromEntries([...this.typed].map((name) => [name, this.fields.get(name).read() ?? null]));
+  }
+
+  /** As if only these had been typed. */
+  restore(values) {
+    this.load(values);
+    this.typed = new Set(Object.keys(values).filter((name) => this.fields.has(name) && values[name] !== undefined));
+  }
+
+  /** Loads the fields that nobody has typed in, and names the others where they differ. */
+  fillUntyped(values) {
+    for (const [name, { write }] of this.fields) if (!this.typed.has(name)) write(values[name]);
+    const differs = ([name, value]) => value !== null && JSON.stringify(value) !== JSON.stringify(values[name]);
+    return Object.entries(this.typedValues()).filter(differs).map(([name]) => name);
+  }
+
   /** Unfolds the settings if one that is set would be out of sight. */
   reveal() {
     for (const { node, read } of this.fields.values()) if (read() !== undefined) unfold(node);
   }
 
-  /** Takes the keyboard to the setting that a server's message begins with, or tells the user to set. */
-  pointAt(message) {
-    const names = [message.match(/^(?:parameters\.)?(\w*)[:.[]/), message.match(/\b[Ss]et(?:ting)? (\w+)/)];
-    const node = names.map((found) => this.fields.get(found?.[1])?.node).find(Boolean);
-    if (node) unfold(node);
-    node?.querySelector("input, select, textarea").focus();
+  /** Takes the keyboard, and the message, to the setting that a server's message begins with or tells the user to set. */
+  pointAt(error) {
+    const names = [error.message.match(/^(?:parameters\.)?(\w*)[:.[]/), error.message.match(/\b[Ss]et(?:ting)? (\w+)/)];
+    const meant = names.map((found) => this.fields.get(found?.[1])).find((each) => each && !each.node.hidden);
+    if (!meant) return;
+    unfold(meant.node);
+    if (meant.refusal) show(meant.refusal, error.message);
+    meant.node.querySelector("input, select, textarea").focus({ preventScroll: true });
+    meant.node.scrollIntoView({ block: "center" });
+    error.isBesideItsField = Boolean(meant.refusal);
+  }
+
+  clearRefusals() {
+    for (const { refusal } of this.fields.values()) if (refusal) show(refusal);
   }
 }
 

@@ -1,19 +1,20 @@
 // One job: its progress, losses, report and log, and what can be done with it.
 
-import { fileRoute, getBlob, getJson, getText, post, request, upload } from "./api.js";
+import { fileRoute, getBlob, getJson, getText, libraryRoute, post, request, upload } from "./api.js";
 import { lossCharts } from "./chart.js";
 import { action, badge, byId, confirmed, element, framed, poll, save, show, tree, when } from "./dom.js";
 import { amount, isActive, jobName, moveBar } from "./progress.js";
 import { afterJob } from "./steps.js";
 
 const BUTTONS = ["cancel", "resume", "open-report", "download", "delete-job"];
-let job, refresh;
+let job, refresh, shownState;
 
 export function showJob(signal, id) {
   show(byId("job-title"), `Job ${id}`);
   for (const part of ["job-state", "action-error", "full-report", "log", "job-steps"]) show(byId(part));
   for (const part of [...BUTTONS, "job-body", "full-report"]) byId(part).hidden = true;
   byId("mend").reset();
+  shownState = undefined;
   let [latest, shown] = [0, 0];
   refresh = async () => {
     const turn = ++latest;
@@ -39,7 +40,7 @@ function reportFile() {
 /** The uploaded file that the job's error is about. */
 function fileAtFault() {
   const { input_file, labels_file, references_file } = job.settings;
-  return [input_file, labels_file, references_file].find((name) => name && job.error?.startsWith(`${name},`));
+  return [input_file, labels_file, references_file].find((name) => name && job.error?.includes(`${name},`));
 }
 
 function notice({ output_notice, replaced_by }) {
@@ -59,9 +60,9 @@ function render() {
   const focused = document.activeElement;
   byId("job-body").hidden = false;
   byId("cancel").hidden = !isActive(job);
-  byId("resume").hidden = !["failed", "cancelled"].includes(state) || Boolean(job.replaced_by);
+  byId("resume").hidden = !job.resumable;
   byId("delete-job").hidden = isActive(job);
-  byId("mend").hidden = !fileAtFault();
+  byId("mend").hidden = !(job.resumable && fileAtFault());
   show(byId("mend-label"), `A mended ${fileAtFault()}`);
   byId("open-report").hidden = !reportFile();
   byId("download").hidden = state !== "succeeded" || !outputs.length || Boolean(job.output_notice);
@@ -72,19 +73,26 @@ function render() {
   document.title = `${byId("job-title").textContent} · lasttoken`;
   show(byId("job-notice"), ...notice(job));
   show(byId("job-steps"), ...afterJob(job));
-  const { verdict, preview = [], warnings = status.warnings, ...report } = job.report ?? {};
+  const { verdict, findings = [], next_step, alerts = [], preview = [], warnings = status.warnings, ...report } = job.report ?? {};
   show(byId("job-verdict"), verdict);
+  show(byId("job-findings"), ...findings.map((finding) => element("li", {}, finding)));
+  show(byId("job-next"), next_step && `Next: ${next_step}`);
   show(byId("preview-rows"), ...preview.map(previewed));
   byId("preview").hidden = !preview.length;
   byId("job-pace").hidden = !isActive(job) && (state === "succeeded" || !job.progress.unit);
   show(byId("job-size"), status.size);
   show(byId("job-state"), badge(state));
   show(byId("job-error"), job.error);
-  show(byId("job-alerts"), [...(status.alerts ?? []), ...(warnings ?? [])].join("\n"));
+  show(byId("job-alerts"), [...alerts, ...(warnings ?? [])].join("\n"));
   show(byId("job-amount"), amount(job));
   moveBar(byId("job-progress"), job);
   byId("losses").hidden = !status.curves;
   if (status.curves) show(byId("charts"), ...lossCharts(status.curves));
+  // Several networks compete, so what the last one showed is not the result's. It folds away when there is one.
+  if (state !== shownState) byId("losses").open = state !== "succeeded";
+  shownState = state;
+  show(byId("losses-title"), status.network ? `Losses of the last network trained: ${status.network}` : "Losses");
+  show(byId("training-alerts"), (status.alerts ?? []).join("\n"));
   byId("result").hidden = !job.report;
   show(byId("report"), tree(report));
   const times = { created: when(job.created_at), ...(job.finished_at && { finished: when(job.finished_at) }) };
@@ -135,9 +143,14 @@ onClick("delete-job", async () => {
 });
 
 byId("mend").onsubmit = action(byId("action-error"), async () => {
-  const [{ id }, again] = [job, refresh];
-  await upload(fileAtFault(), byId("mended").files[0], true);
-  await post(`admin/jobs/${id}/resume`);
+  const [{ id, settings }, again, [file]] = [job, refresh, byId("mended").files];
+  const setting = Object.keys(settings).find((name) => name.endsWith("_file") && settings[name] === fileAtFault());
+  // Under a new name, so that a refusal leaves the stored file as it was.
+  const { name } = await upload(`mended/${id}-${Date.now()}/${file.name}`, file, false);
+  await post(`admin/jobs/${id}/resume`, { [setting]: name }).catch(async (error) => {
+    if (error.status) await request(libraryRoute("files", name.slice(0, name.lastIndexOf("/"))), { method: "DELETE" });
+    throw error;
+  });
   byId("mend").reset();
   if (again === refresh) await refresh();
 });

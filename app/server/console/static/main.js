@@ -8,6 +8,7 @@ import { showJobs } from "./jobs.js";
 import { showLibrary } from "./library.js";
 import "./outage.js";
 import { showPlayground } from "./playground.js";
+import { showReview } from "./review.js";
 import { showStatus } from "./status.js";
 import { showStore } from "./store.js";
 
@@ -19,6 +20,7 @@ const ROUTES = [
   [/^library\/files\/(.+)$/, "entry", showFile],
   [/^library\/verifiers\/(.+)$/, "entry", showVerifier],
   [/^library$/, "library", showLibrary],
+  [/^review(?:\/(.+))?$/, "review", showReview],
   [/^status$/, "status", showStatus],
   [/^/, "playground", showPlayground],
 ];
@@ -34,7 +36,7 @@ function decoded(text) {
 }
 
 function route() {
-  const address = location.hash.slice(1);
+  const [address, query] = location.hash.slice(1).split("?");
   const [pattern, view, showView] = ROUTES.find(([pattern]) => pattern.test(address));
   const tab = view === "playground" ? view : address.split("/")[0];
   leaving.abort();
@@ -46,7 +48,7 @@ function route() {
   const heading = byId(`${view}-view`).querySelector("h1");
   heading.focus({ preventScroll: true }); // first, since the view may take the focus on to a field
   scrollTo(0, 0);
-  showView(leaving.signal, decoded(address.match(pattern)[1] ?? ""));
+  showView(leaving.signal, decoded(address.match(pattern)[1] ?? ""), new URLSearchParams(query));
   document.title = `${heading.textContent} · lasttoken`;
 }
 

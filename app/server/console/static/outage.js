@@ -1,16 +1,18 @@
-// One notice while the server is away or loading, which goes when it is back.
+// One notice while the server is away, hung or loading, which goes when it is back.
 
-import { Outage, refusals, request } from "./api.js";
+import { refusals, request } from "./api.js";
 import { byId, rest, show } from "./dom.js";
 
-let isWatching = false;
+const PATIENCE_MS = 8000;
+const RESTING_SECONDS = 3;
 
-refusals.addEventListener("outage", async ({ detail }) => {
-  show(byId("outage"), detail);
-  if (isWatching) return;
-  isWatching = true;
-  do await rest(1);
-  while ((await request("health").catch((error) => error)) instanceof Outage);
-  isWatching = false;
-  show(byId("outage"));
-});
+refusals.addEventListener("outage", ({ detail }) => show(byId("outage"), detail));
+
+// A call to a hung server never fails by itself, so the page keeps asking one that has a deadline.
+(async () => {
+  for (;;) {
+    const failure = await request("health", { signal: AbortSignal.timeout(PATIENCE_MS) }).then(() => null, (error) => error);
+    show(byId("outage"), failure?.message);
+    await rest(failure ? 1 : RESTING_SECONDS);
+  }
+})();

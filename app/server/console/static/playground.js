@@ -1,18 +1,22 @@
 // Asks the model, and shows its answers as they stream.
 
-import { Outage, events, json, keys, post } from "./api.js";
-import { badge, byId, counted, element, figure, poll, show, showError } from "./dom.js";
+import { Outage, events, getJson, json, keys, post } from "./api.js";
+import { showDecision } from "./decision.js";
+import { badge, byId, counted, element, fact, figure, poll, show, showError } from "./dom.js";
 import { form, loadQuestion, requestBody } from "./question.js";
 import { asCurl, asPython } from "./snippets.js";
 import { takeHanded } from "./steps.js";
 
 let asking;
+let isRecorded = false;
 
 export function showPlayground(signal) {
-  let wanted = takeHanded()?.verifier;
+  let wanted = takeHanded();
   poll(signal, async () => {
     await loadQuestion(signal, wanted);
     wanted = undefined;
+    const traffic = await getJson("admin/traffic", signal);
+    isRecorded = traffic.record || traffic.record_plain;
     return 3; // a job may bring a new verifier
   });
 }
@@ -43,8 +47,6 @@ function token(text, score) {
   return span;
 }
 
-const fact = (name, value) => element("span", { class: name }, `${name} `, element("b", {}, value));
-
 /** A probe for classes gives a probability for each. */
 function scoreFact(score) {
   if (typeof score === "number") return fact("score", score.toFixed(3));
@@ -52,11 +54,13 @@ function scoreFact(score) {
   return fact("class", `${name} ${share.toFixed(3)}`);
 }
 
-function finish(cards, reply, { inputs }) {
+function finish(cards, reply, body) {
+  show(byId("ask-warning"), reply.warning);
+  if (reply.reason) return showDecision(cards[0], reply, body, isRecorded);
   cards.forEach(({ node, facts, text }, row) => {
     const score = reply.score?.[row] ?? null;
     const isBest = cards.length > 1 && reply.best?.[0] === row && score !== null;
-    const whole = reply.generated?.[row] ?? inputs;
+    const whole = reply.generated?.[row] ?? (typeof body.inputs === "string" ? body.inputs : JSON.stringify(body.inputs));
     node.classList.toggle("best", isBest);
     if (text.textContent !== whole) show(text, whole);
     show(
@@ -68,25 +72,15 @@ function finish(cards, reply, { inputs }) {
       fact("tokens", figure(reply.n_tokens[row])),
       reply.hit_cap[row] ? badge(reply.finish_reason?.[row] === "pruned" ? "pruned" : "cut off", "capped") : badge("complete"),
     );
-    if (reply.score && score === null) {
+    if (reply.score && score === null && reply.hit_cap[row]) {
       const limit = reply.generated ? "max_new_tokens" : "max_length";
       node.append(element("small", {}, `No score: it was cut off, and a verifier judges only what has ended. Raise ${limit}.`));
     }
   });
-  if (reply.answer) showDecision(cards[0], reply);
-  show(byId("ask-warning"), reply.warning);
 }
 
 /** With position all, a row has a vector for each token. */
 const width = ({ hidden: [first] }) => (Array.isArray(first[0]) ? first[0] : first).length;
-
-function showDecision({ node, facts, text }, { answer: [answer], generated, samples, hit_cap, unfamiliar }) {
-  facts.prepend(answer === null ? badge("abstained", "capped") : badge("answered", "succeeded"), fact("samples", figure(samples[0])));
-  if (answer !== null) return show(text, answer);
-  const cause = unfamiliar?.[0] ? "this is unlike what the verifier was trained on" : "none is sure enough for that accuracy";
-  show(text, `No answer: ${hit_cap[0] ? "every candidate was cut off" : cause}.`);
-  node.append(element("details", {}, element("summary", {}, "The best candidate"), element("p", { class: "candidate" }, generated[0])));
-}
 
 /** Returns the whole reply, which a stream's last event carries. */
 async function send(body, cards, signal) {
@@ -94,7 +88,7 @@ async function send(body, cards, signal) {
   const response = await post("predict", { ...body, stream: !mode }, signal);
   if (mode) {
     const reply = await json(response);
-    showCards(cards, [mode === "answer" ? "Answer" : "Text"]);
+    showCards(cards, [mode === "embed" ? "Text" : "Answer"]);
     return reply;
   }
   showCards(cards, Array.from({ length: n }, (_, index) => `Answer ${index + 1}`));
@@ -109,6 +103,7 @@ async function send(body, cards, signal) {
 async function ask(signal) {
   const [cards, body, started] = [[], requestBody(), performance.now()];
   for (const id of ["ask-error", "ask-warning", "answers"]) show(byId(id));
+  form?.clearRefusals();
   show(byId("ask-summary"), "Answering…");
   try {
     const reply = await send(body, cards, signal);
@@ -121,8 +116,8 @@ async function ask(signal) {
   } catch (error) {
     for (const { facts } of cards) show(facts, badge("unfinished"));
     show(byId("ask-summary"), signal.aborted && "Stopped.");
+    form?.pointAt(error);
     showError(byId("ask-error"), error);
-    form?.pointAt(error.message);
   }
 }
 

@@ -13,13 +13,14 @@ function pythonValue(value) {
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(pythonValue).join(", ")}]`;
   if (typeof value !== "object") return json(value);
-  return `{${Object.entries(value).map(([key, item]) => `${json(key)}: ${pythonValue(item)}`).join(", ")}}`;
+  return `{${Object.entries(value).filter(([, item]) => item !== undefined).map(([key, item]) => `${json(key)}: ${pythonValue(item)}`).join(", ")}}`;
 }
 
 const PRINTED = {
   generate: "result.generated, result.hit_cap, result.hidden.shape",
   embed: "result.hit_cap, result.hidden.shape",
-  answer: "result.answer, result.samples",
+  answer: "result.answer, result.confidence, result.reason",
+  check: "result.accepted, result.confidence, result.spans",
 };
 
 export function asCurl(server, body, hasKey) {
@@ -41,7 +42,7 @@ export function asPython(server, { inputs, parameters: { mode = "generate", ...p
     ...Object.entries(parameters).map(([name, value]) => `    ${name}=${pythonValue(value)},`),
     ")",
     `print(${PRINTED[mode]})`,
-    ...(parameters.verifier ? ["print(result.score)  # None where an answer was cut off"] : []),
+    ...(parameters.verifier && !["answer", "check"].includes(mode) ? ["print(result.score)  # None where an answer was cut off"] : []),
     "",
   ].join("\n");
 }

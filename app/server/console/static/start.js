@@ -4,10 +4,10 @@ import { getJson, json, openapi, post } from "./api.js";
 import { action, byId, element, poll, show } from "./dom.js";
 import { draft, keepDraft } from "./drafts.js";
 import { SchemaForm } from "./form.js";
+import { fillLists, refreshNames } from "./names.js";
 import { takeHanded } from "./steps.js";
 
 const OPTIONAL_IN_VIEW = 2;
-const MOST_OFFERED = 500;
 // Leave to replace something is given for one job, and is never remembered or copied.
 const FOR_ONE_JOB = { overwrite: undefined };
 const kinds = new Map();
@@ -19,7 +19,7 @@ export function showStart(signal) {
     for (const { form } of kinds.values()) form.suggest(FOR_ONE_JOB);
     if (handed) fillIn(handed);
   });
-  poll(signal, () => offerPaths(signal));
+  poll(signal, async () => (await refreshNames(signal), 5));
 }
 
 /** Unless a kind names them, it declares its required settings first, and then those most worth a look. */
@@ -49,12 +49,16 @@ function showKind() {
   show(byId("kind-summary"), summary);
   show(byId("start-error"));
   form.reveal();
+  form.clearRefusals();
   byId("settings").replaceChildren(form.node);
+  fillLists();
 }
 
-function fillIn({ kind, settings }) {
+/** A job's copy takes the whole form. Any other step leaves what was typed in the other fields. */
+function fillIn({ kind, settings, isCopy }) {
   const { form, usual } = kinds.get(kind);
-  form.load({ ...usual, ...settings, ...FOR_ONE_JOB });
+  if (isCopy) form.load({ ...usual, ...settings, ...FOR_ONE_JOB });
+  else form.suggest(settings);
   byId("kind").value = kind;
   showKind();
   remember();
@@ -68,19 +72,15 @@ function remember() {
   keepDraft(kind, { ...kinds.get(kind).form.values(), ...FOR_ONE_JOB });
 }
 
-export async function offerPaths(signal) {
-  const { files, stores } = await getJson(`admin/library?limit=${MOST_OFFERED}`, signal);
-  show(byId("paths"), ...[...stores, ...files].map(({ name }) => element("option", { value: name })));
-}
-
 byId("kind").onchange = showKind;
 byId("start").oninput = remember;
 
 byId("start").onsubmit = action(byId("start-error"), async () => {
   const kind = byId("kind").value;
   const { form } = kinds.get(kind);
+  form.clearRefusals();
   const response = await post(`admin/jobs/${kind}`, form.values()).catch((error) => {
-    form.pointAt(error.message);
+    form.pointAt(error);
     throw error;
   });
   location.hash = `jobs/${(await json(response)).id}`;

@@ -35,11 +35,9 @@ export function showStatus(signal) {
   let before = null;
   poll(signal, async () => {
     await getJson("health", signal);
-    if (!before) {
-      const { limits, ...model } = await getJson("info", signal);
-      show(byId("model"), tree(model));
-      show(byId("limits"), tree(limits));
-    }
+    const { limits, ...model } = await getJson("info", signal);
+    show(byId("model"), tree(model));
+    show(byId("limits"), tree(limits));
     const now = { ...parseMetrics(await getText("metrics", signal)), seconds: performance.now() / 1000 };
     show(byId("gauges"), ...gauges(now, before));
     before = now;

@@ -2,12 +2,12 @@
 
 import { upload } from "./api.js";
 import { action, byId, element, size } from "./dom.js";
-import { offerPaths } from "./start.js";
+import { refreshNames } from "./names.js";
 import { afterFile } from "./steps.js";
 
 let onStored;
 
-export function placeUpload(holder, stored = offerPaths) {
+export function placeUpload(holder, stored = refreshNames) {
   holder.append(byId("upload"));
   onStored = stored;
 }
