@@ -88,7 +88,7 @@ function labelButtons(sample, identity, flags) {
   });
   function update() {
     Object.values(LABELS).forEach((label, place) => (buttons[place].ariaPressed = label === sample.label));
-    const source = sample.label_source && `by ${[sample.label_source, sample.label_reason].filter(Boolean).join(": ")}`;
+    const source = sample.label_source && `${sample.label === null ? "undecided " : ""}by ${[sample.label_source, sample.label_reason].filter(Boolean).join(": ")}`;
     show(flags, sample.corrected ? badge("corrected", "succeeded") : source && element("small", {}, source));
   }
   update();
