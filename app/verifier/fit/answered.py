@@ -15,7 +15,7 @@ from ...store.states import PROMPT, StateStore, common_layers
 from ..recipe import Recipe, Subject
 from ..verifier import DecidingMode
 from .copies import copy_keys, likenesses, merged_groups
-from .questions import Asked, find_questions
+from .questions import NEVER_CERTIFY, Asked, find_questions
 from .splits import MIN_GROUPS
 
 Source = int | Literal["prompt"]
@@ -37,7 +37,7 @@ class AnsweredStates:
         ]
         self.greedy_stores: list[StateStore] = []
         self.recipe, self.own = main_recipe(stores, by_store)
-        self.asked = self._generated()
+        self.asked = self._generated() if _is_for_answering(self.samples) else []
         self.subject = subject_of(self.samples, generated=bool(self.asked))
         if self.recipe and self.subject == "supplied answers":
             self.asked = self._supplied()
@@ -97,14 +97,14 @@ class AnsweredStates:
             )
             for at in self.own
             for row, sample in self._rows[at]
-            if sample.question is not None
+            if sample.question is not None and not sample.generated
         ]
 
 
 def main_recipe(stores: Sequence[StateStore], samples: Sequence[Sequence[Sample]]) -> tuple[Recipe | None, list[int]]:
     """The recipe that most questions were asked by, and the places of its stores. Generated answers go first."""
     generated = [{each.question_key for each in own if each.generated} for own in samples]
-    answering = sum(map(len, generated)) >= MIN_GROUPS or all(generated)
+    answering = _is_for_answering([each for own in samples for each in own])
     found: dict[str, list[tuple[int, Recipe]]] = defaultdict(list)
     for at, store in enumerate(stores):
         if (recipe := Recipe.among(store.manifest.settings)) and (generated[at] or not answering):
@@ -119,6 +119,14 @@ def main_recipe(stores: Sequence[StateStore], samples: Sequence[Sequence[Sample]
     parts = sorted({part for _, each in own for part in each.from_rows})
     changes = {"temperature": recipe.sampling_temperature, "from_rows": parts}
     return recipe.model_copy(update=changes), [at for at, _ in own]
+
+
+def _is_for_answering(samples: Sequence[Sample]) -> bool:
+    """Supplied answers only help, unless the generated ones are a few rows that lacked a label."""
+    generated = [each for each in samples if each.generated]
+    judged = {each.question_key for each in generated if each.label is not None}
+    supplied = sum(not each.generated and each.label_source not in NEVER_CERTIFY for each in samples)
+    return len(judged) >= MIN_GROUPS or len({each.question_key for each in generated}) > supplied
 
 
 def subject_of(samples: Sequence[Sample], generated: bool) -> Subject:

@@ -94,9 +94,10 @@ class LabelledStates(AnsweredStates):
         return Split(np.array(rows, int), list(samples), labels, questions, _numbered([each.group for each in samples]))
 
     def _judged(self) -> list[Asked]:
-        """A question whose answers were all cut off is one that the model failed, where the others were judged."""
+        """A question whose answers were all cut off is one that the model failed, where most others were judged."""
         judged = [each for each in self.asked if each.is_judged]
-        return judged if any(one.label is not None for each in judged for one in each.answers) else []
+        finished = [each for each in judged if not all(one.hit_cap for one in each.all_answers)]
+        return judged if len(finished) > len(self.asked) - len(judged) else finished
 
     def _label_the_rest(self, judged: Sequence[Asked]) -> None:
         taken = {each.rows[0] for each in judged}

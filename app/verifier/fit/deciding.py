@@ -43,7 +43,8 @@ def recalibrated(verifier: Verifier, data: LabelledStates, seed: int, budget: fl
         verifier.check_fits(store)
     if lacking := sorted({*verifier.layers} - {*data.layers}):
         raise InvalidInput(f"The verifier also reads the layers {lacking}: collect with layers {verifier.layers}")
-    applies = verifier.checker or (verifier.guarantee and verifier.recipe == data.recipe and budget is None)
+    old, new = (each and (each.identity(data.mode == "answer"), each.n) for each in (verifier.recipe, data.recipe))
+    applies = verifier.checker or (verifier.guarantee and old == new and budget is None)
     kept = verifier.policy if applies else None
     seen = Seen(verifier.seen.trained, np.union1d(verifier.seen.validated, data.seen().validated))
     origin = data.origin.model_dump(include={"dtype", "fingerprint", "model"})

@@ -11,7 +11,7 @@ from ...grading.declining import declines
 from ...store.sample import Sample
 from ..recipe import Recipe
 
-_NEVER_CERTIFY = ("made", "feedback")
+NEVER_CERTIFY = ("made", "feedback")
 _AGREEMENTS = (0.5, 0.01, 1.0)  # that make an answer count as right; the first that leaves both classes is taken
 _RAREST_CLASS = 0.1
 
@@ -32,7 +32,7 @@ class Asked:
     def is_judged(self) -> bool:
         """Whether its labels can certify. Those that someone chose to give are no random sample, and cannot."""
         finished = [each for each in self.all_answers if not each.hit_cap]
-        if any(each.label_source in _NEVER_CERTIFY for each in finished):
+        if any(each.label_source in NEVER_CERTIFY for each in finished):
             return False
         if self.answers[0].references is not None:
             return True

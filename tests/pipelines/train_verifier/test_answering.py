@@ -172,6 +172,14 @@ def test_with_no_labels_it_learns_from_agreement_and_offers_no_level(store, tmp_
         verifier.threshold(0.5)
 
 
+def test_a_few_rows_that_lacked_a_label_leave_a_verifier_for_checking(tmp_path):
+    samples, states, _ = planted()
+    for each in samples[:80]:
+        each.generated, each.label = True, None
+    data = dataset(write_store(tmp_path, samples, states))
+    assert (data.mode, data.weak) == ("check", False)
+
+
 def test_a_thumb_outranks_agreement(tmp_path):
     bare = write_answers(tmp_path / "bare", edit=no_label)
     rows = [sample(at, "Right", 0, question=f"question {at}", label_source="feedback") for at in range(100)]
