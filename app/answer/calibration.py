@@ -1,7 +1,6 @@
 """Learn-then-Test: thresholds in an order that validation fixes, each with a bound over whole groups."""
 
 import numpy as np
-from scipy.stats import beta
 
 from .arrays import Array
 from .guarantee import TEST_RISK, Cut, Guarantee
@@ -40,6 +39,8 @@ def calibrate(validation: Outcomes, calibration: Outcomes, share: float) -> Guar
 
 def lower_bound(right: Array, answered: Array) -> Array:
     """Clopper and Pearson's, one-sided."""
+    from scipy.stats import beta  # too slow to import for a server's start
+
     return np.nan_to_num(beta.ppf(TEST_RISK, right, answered - right + 1))
 
 

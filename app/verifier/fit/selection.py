@@ -99,7 +99,13 @@ def _trained(
     network = VerifierNetwork(
         _calibrated(start, data), float(data.distinct.labels.mean()), UNITS[name], DROPOUT, config.seed
     )
-    config = config.model_copy(update={"output_dir": config.output_dir and config.output_dir / name})
+    # Hidden units start from nothing, and need as many steps as they would get if repeated answers were kept.
+    repeats = max(1, len(data.train.rows) / len(data.distinct.rows)) if UNITS[name] else 1
+    changes = {
+        "output_dir": config.output_dir and config.output_dir / name,
+        "num_epochs": round(config.num_epochs * repeats),
+    }
+    config = config.model_copy(update=changes)
     trainer = Trainer(
         network, _rows(data, start.layer, data.distinct), _rows(data, start.layer, data.validation), config
     )
