@@ -187,6 +187,3 @@ class _Reader:
         self._notes.add(
             row.record.where, "no references, so no label: such rows train by agreement, and certify nothing"
         )
-
-
-Asked = FileQuestion

@@ -77,6 +77,3 @@ def _skip_lines(file: BinaryIO, count: int) -> None:
         count -= ends
     for _ in islice(file, count):
         pass
-
-
-Wanted = Search
