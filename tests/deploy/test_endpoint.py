@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.support.stock import TOLERANCE, Stock, difference
 
-HANDLER = Path(__file__).parents[1] / "handler.py"
+HANDLER = Path(__file__).parents[2] / "handler.py"
 PROGRAM = """
 import importlib.util, json, sys
 spec = importlib.util.spec_from_file_location("handler", sys.argv[1])

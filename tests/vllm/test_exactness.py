@@ -12,7 +12,8 @@ import pytest
 
 from lasttoken.engine.protocol import Failure, NewToken, Prompt, Readings, Request, RowEnd, Span, Wanted
 from lasttoken.engine.sampling import Sampling
-from lasttoken.verifier.verifier import Verifier, Verifiers
+from lasttoken.verifier.verifier import Verifier
+from lasttoken.verifier.versions import Verifiers
 from tests.support.models import END, SHAPE, TINY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference

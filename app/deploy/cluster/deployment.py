@@ -7,6 +7,7 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from ray.serve.handle import DeploymentResponseGenerator
 from ...core.errors import InvalidInput, LoadFailed, NotFound, Unavailable
 from ...core.ray_connection import TOKEN_CPU
 from ...core.settings import Settings
-from ...verifier.verifier import check_name
+from ...review.recorder import Recorder
+from ...verifier.versions import check_name
 from .placement import place
 from .replica import Replica
 
@@ -49,6 +51,7 @@ class Deployment:
         self._name = f"lasttoken-{zlib.crc32(identity.encode(errors='replace')):08x}"
         self._closed = threading.Event()
         self.alive = True
+        self.settings = settings
         replicas = serve.deployment(
             Replica,
             num_replicas=placement.replicas,
@@ -70,10 +73,12 @@ class Deployment:
             # With no route, a proxy of another application cannot open the replicas to callers with no key.
             self._handle = serve.run(replicas, name=self._name, route_prefix=None)
         except BaseException as error:
-            self.close()
+            self._stop_replicas()
             if isinstance(error, RuntimeError):
                 raise LoadFailed(_cause(str(error))) from None
             raise
+        keep = settings.record or settings.record_plain
+        self.recorder = Recorder(settings.data_dir, keep, settings.record_mb, settings.record_days)
         self._streams = self._handle.options(stream=True)
         threading.Thread(target=self._watch, args=(placement.replicas,), name="replicas", daemon=True).start()
 
@@ -110,6 +115,13 @@ class Deployment:
         raise Unavailable("No replica answers")
 
     def close(self) -> None:
+        with suppress(Unavailable):
+            for record in chain.from_iterable(self.ask_each("records") if self.alive else ()):
+                self.recorder.add(record)
+        self.recorder.close()
+        self._stop_replicas()
+
+    def _stop_replicas(self) -> None:
         self._closed.set()
         self.alive = False
         with suppress(RayError, RayServeException, TimeoutError):

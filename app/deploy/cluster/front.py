@@ -18,7 +18,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from ...core.errors import Unavailable
+from ...core.errors import Overloaded, Unavailable
+from ...review.traffic import Record
 from ...server import failures
 from ...server.gateway import Gateway, Translate
 from ...server.json_reply import event_chunks
@@ -34,6 +35,7 @@ _COUNTED_HERE = (
 
 class Front(Gateway):
     _deployment: Deployment | None = None
+    _reply_bytes = 0
 
     def load(self) -> Any:
         return Deployment(self.settings)
@@ -55,7 +57,16 @@ class Front(Gateway):
             return _Relayed(partial(self._relay, bytes(body)), held.pop_all())
 
     async def _relay(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = _Reply(self.require_service().answer(scope["path"], body), scope["path"], send)
+        deployment, held = self.require_service(), 0
+
+        def hold(size: int) -> None:
+            """A replica lets go of a reply once it is here, so those that callers have yet to read count here."""
+            nonlocal held
+            held, self._reply_bytes = held + size, self._reply_bytes + size
+            if self._reply_bytes > max(held, limit := self.settings.max_open_reply_bytes):
+                raise Overloaded(f"Replies that are not yet read fill max_open_reply_bytes, {limit}; try again")
+
+        reply = _Reply(deployment.answer(scope["path"], body), scope["path"], send, deployment.recorder.add, hold)
         passing, leaving = asyncio.create_task(reply.pass_on()), asyncio.ensure_future(receive())
         try:
             while not (passing.done() or leaving.done()):
@@ -66,8 +77,9 @@ class Front(Gateway):
                 raise ClientDisconnect
             passing.result()
         finally:
+            self._reply_bytes -= held
             leaving.cancel()
-            if passing.cancel():
+            if passing.cancel() or not reply.has_begun:
                 reply.cancel()
 
 
@@ -85,7 +97,15 @@ class _Relayed(Response):
 class _Reply:
     """Events go out as they come. Any other reply waits until it is whole, so that a lost replica is a clean 503."""
 
-    def __init__(self, parts: DeploymentResponseGenerator, path: str, send: Send) -> None:
+    def __init__(
+        self,
+        parts: DeploymentResponseGenerator,
+        path: str,
+        send: Send,
+        record: Callable[[Record], None],
+        hold: Callable[[int], None],
+    ) -> None:
+        self._record, self._hold = record, hold
         self._parts = parts
         self._path = path
         self._send = send
@@ -104,8 +124,13 @@ class _Reply:
 
     async def _pass_messages(self) -> None:
         held: list[Message] = []
-        async for messages in self._parts:
-            held += messages
+        async for messages, records in self._parts:
+            for record in records:
+                self._record(record)
+            if not self.has_begun:
+                self._hold(sum(len(message.get("body", b"")) for message in messages))
+            if not (held := held + messages):
+                continue
             is_whole = held[-1]["type"] == "http.response.body" and not held[-1].get("more_body")
             if self.has_begun or is_whole or "text/event-stream" in Headers(scope=held[0]).get("content-type", ""):
                 self.has_begun = True

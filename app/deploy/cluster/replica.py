@@ -4,8 +4,9 @@ import asyncio
 import gc
 import os
 import sys
+from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import ray
@@ -14,10 +15,27 @@ from ray import serve
 from starlette.types import Message
 
 from ...core.settings import Settings
+from ...review.traffic import Record
 from ...server.app import create_app
 from ...server.gateway import Gateway
 from ...server.lifecycle import SWITCH_SECONDS
 from .placement import Placement
+
+
+class _Outbox:
+    """Stands in for the recorder. Records travel to the front with replies, since one machine alone may write them."""
+
+    dropped = 0
+
+    def __init__(self) -> None:
+        self._records: deque[Record] = deque()
+        self.add = self._records.append
+
+    def take(self) -> list[Record]:
+        return [self._records.popleft() for _ in range(len(self._records))]
+
+    def close(self) -> None:
+        """The front asks for the rest before it stops a replica."""
 
 
 class Replica:
@@ -29,16 +47,18 @@ class Replica:
         os.environ.update(OMP_NUM_THREADS=str(threads), NUMBA_NUM_THREADS=str(threads))  # before torch is imported
         self._place = {"node": node["NodeManagerAddress"], "pid": os.getpid(), "threads": threads}
 
-        self._gateway = Gateway(settings)
-        self._service = self._gateway.load()
+        from ...service import Service
+
+        self._gateway, self._outbox = Gateway(settings), _Outbox()
+        self._service = Service(settings, cast(Any, self._outbox))
         self._gateway.open(self._service)
         self._app = create_app(self._gateway, admin=None)
         self._running: set[asyncio.Task[None]] = set()
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()
 
-    async def answer(self, path: str, body: bytes) -> AsyncIterator[list[Message]]:
-        """The app's ASGI messages for one POST. To the app, a cancelled call is a caller who left."""
+    async def answer(self, path: str, body: bytes) -> AsyncIterator[tuple[list[Message], list[Record]]]:
+        """The app's ASGI messages for one POST, and new records. To the app, a cancelled call is a caller who left."""
         received: asyncio.Queue[Message] = asyncio.Queue()
         sent: asyncio.Queue[Message] = asyncio.Queue()
         received.put_nowait({"type": "http.request", "body": body})
@@ -50,7 +70,7 @@ class Replica:
         try:
             while first := await sent.get():
                 messages = [first, *(sent.get_nowait() for _ in range(sent.qsize()))]
-                yield [message for message in messages if message]
+                yield [message for message in messages if message], self._outbox.take()
                 if not messages[-1]:
                     return
         finally:
@@ -59,6 +79,9 @@ class Replica:
     async def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The model's facts, and this replica's own."""
         return await asyncio.to_thread(self._service.info), {"replica": _rank(), **self._place}
+
+    async def records(self) -> list[Record]:
+        return self._outbox.take()
 
     async def tokenizer_info(self) -> dict[str, Any]:
         return self._service.tokenizer_info()

@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lasttoken import Client
+from lasttoken.review.traffic import Traffic
 from lasttoken.store.states import StateStore
 from tests.support.admin import AdminClient, is_gone, wait_for
 from tests.support.corpora import DELIMITER, contents, prose, small_tokenizer
@@ -31,7 +32,7 @@ def data(tmp_path_factory):
 def servers(tiny_llama, data):
     flags, env = ["--model", tiny_llama, "--dtype", "float32", "--kernels=torch"], {"LASTTOKEN_API_KEY": KEY}
     with (
-        serve(*flags, "--replicas", 2, "--data-dir", data, env=env, wait=False) as cluster,
+        serve(*flags, "--replicas", 2, "--record-plain", "--data-dir", data, env=env, wait=False) as cluster,
         serve(*flags, "--allowed-dirs", data, env=env) as single,
     ):
         cluster.wait_until_healthy()
@@ -72,7 +73,7 @@ def per_replica(client, name):
 
 def assert_same(reply, expected):
     assert np.abs(np.array(reply["hidden"]) - expected["hidden"]).max() < 1e-3
-    assert reply | {"hidden": None} == expected | {"hidden": None}
+    assert reply | (apart := {"hidden": None, "answer_id": None}) == expected | apart
 
 
 def test_replies_equal_one_process_and_both_replicas_batch(cluster, single):
@@ -130,6 +131,15 @@ def test_a_new_verifier_reaches_every_replica(cluster, data):
     replies = ask_all(cluster, [{"inputs": "A cat", "parameters": {"mode": "embed", "verifier": "new"}}] * 32)
     assert (per_replica(cluster, "steps_total") > before).all()
     assert np.ptp([reply["score"] for reply in replies]) < 1e-4
+
+
+def test_what_any_replica_answers_is_recorded_and_takes_feedback(cluster, data):
+    before = per_replica(cluster, "steps_total")
+    for reply in ask_all(cluster, [question(number) for number in range(16)]):
+        cluster.post("/feedback", json={"answer_id": reply["answer_id"][0], "label": 1}).raise_for_status()
+    assert (per_replica(cluster, "steps_total") > before).all()
+    recorded = Traffic(data).details(reply["answer_id"][0])
+    assert recorded["input"] == question(15)["inputs"]
 
 
 def kill_a_task(server):
