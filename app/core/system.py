@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -14,7 +15,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # An idle OpenMP thread spins for milliseconds by default, on a core that its own team may be waiting for.
 _BRIEF_SPINS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
-_STARTING_THRESHOLD = 500_000
+_paused = threading.Event()  # garbage collection, and by us
 
 
 def usable_cores() -> int:
@@ -46,15 +47,23 @@ def prepare_threads(threads: int | None = None) -> None:
 @contextmanager
 def rare_collections() -> Iterator[None]:
     """Imports make a million lasting objects, and Python would spend a second looking for garbage among them."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_STARTING_THRESHOLD)
+    if was_enabled := gc.isenabled():
+        gc.disable()
+        _paused.set()
     try:
         yield
     finally:
-        if usual[0] != _STARTING_THRESHOLD:  # or another start is under way, and will put it back
-            gc.freeze()
-            gc.unfreeze()  # together they move every object to the oldest generation, unexamined
-            gc.set_threshold(*usual)
+        if was_enabled:  # or an outer one is still open, or the program wants none
+            resume_collections()
+            gc.unfreeze()  # into the oldest generation, unexamined
+
+
+def resume_collections() -> None:
+    """Inside `rare_collections`, before work that makes garbage. What is there by now is not looked at."""
+    if _paused.is_set():
+        _paused.clear()
+        gc.freeze()
+        gc.enable()
 
 
 def return_free_memory() -> None:

@@ -61,7 +61,8 @@ class Checkpoint:
         """Changes with any of its files."""
         if self.revision:
             return self.revision
-        files = {path: path.stat() for path in self.folder.iterdir() if path.is_file()}
+        templates = self.folder.glob("additional_chat_templates/*")
+        files = {path: path.stat() for path in (*self.folder.iterdir(), *templates) if path.is_file()}
         return sorted((path.name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in files.items())
 
     @property

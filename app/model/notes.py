@@ -31,7 +31,7 @@ class Notes:
         overrides = sorted((name, value) for name, value in os.environ.items() if name.startswith(_CPU_VARIABLES))
         self._conditions = _digest(
             files,
-            [path.read_bytes() for path in code if path.is_file()],
+            sha256(b"".join(path.read_bytes() for path in code if path.is_file())).hexdigest(),
             list(map(_version, _LIBRARIES)),
             (sorted(torch.cpu.get_capabilities().items()), overrides),
         )

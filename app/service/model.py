@@ -1,5 +1,6 @@
 """Opens the model that the settings name, on the engine that they ask for."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -37,6 +38,7 @@ class _Known:
     vocabulary: int
     model_type: str
     fingerprint: str
+    files: list[str]  # in the model's folder, which had all that the tokenizer reads
 
 
 @rare_collections()
@@ -67,27 +69,36 @@ def _open_here(source: ModelSource, options: EngineOptions) -> ServedModel:
         subject = checkpoint.folder.resolve(), source.dtype, options.runner, options.kernels, options.quantize
         notes = Notes(subject, checkpoint.version)
     stored = Stored(checkpoint.tensors, notes) if notes else None
-    if known := notes and notes.read("config", [_Known]):
-        tokenizer = _tokenizer_of_kind(known.tokenizer_kind, checkpoint)
-        codec = TextCodec(tokenizer, known.end_tokens, known.vocabulary, known.model_type)
-        engine = build_engine(checkpoint.load, options, codec, stored)
-        return ServedModel(engine, codec, known.fingerprint, checkpoint.revision)
+    if (known := notes and notes.read("config", [_Known])) and known.files == _files(checkpoint):
+        with ThreadPoolExecutor(1) as beside:
+            loading = beside.submit(_known_codec, known, checkpoint)
+            engine = build_engine(checkpoint.load, options, loading.result, stored)
+        return ServedModel(engine, loading.result(), known.fingerprint, checkpoint.revision)
 
     vocabulary, end_tokens = checkpoint.config.get_text_config(decoder=True).vocab_size, checkpoint.end_tokens()
     tokenizer = load_tokenizer(*checkpoint.tokenizer_source, source.trust_remote_code)
     codec = TextCodec(tokenizer, end_tokens, vocabulary, model_type := checkpoint.config.model_type)
-    engine = build_engine(checkpoint.load, options, codec, stored)
+    engine = build_engine(checkpoint.load, options, lambda: codec, stored)
     samples = weight_samples(checkpoint.folder) + ([checkpoint.adapter.digest()] if checkpoint.adapter else [])
     weights = weights_digest(samples, shape_of(checkpoint.config), tokenizer.get_vocab())
     identity = fingerprint(weights, checkpoint.config, checkpoint.folder, codec, options.quantize)
     if notes and _loads_by_name(tokenizer, checkpoint):
-        notes.write("config", _Known(type(tokenizer).__name__, end_tokens, vocabulary, model_type, identity))
+        kind = type(tokenizer).__name__
+        notes.write("config", _Known(kind, end_tokens, vocabulary, model_type, identity, _files(checkpoint)))
     return ServedModel(engine, codec, identity, checkpoint.revision)
 
 
+def _files(checkpoint: Checkpoint) -> list[str]:
+    return sorted(path.name for path in checkpoint.folder.iterdir() if path.is_file())
+
+
+def _known_codec(known: _Known, checkpoint: Checkpoint) -> TextCodec:
+    tokenizer = _tokenizer_of_kind(known.tokenizer_kind, checkpoint)
+    return TextCodec(tokenizer, known.end_tokens, known.vocabulary, known.model_type)
+
+
 def _tokenizer_of_kind(kind: str, checkpoint: Checkpoint) -> Any:
-    name, revision = checkpoint.tokenizer_source
-    return getattr(transformers, kind).from_pretrained(name, revision=revision)
+    return getattr(transformers, kind).from_pretrained(checkpoint.folder)
 
 
 def _loads_by_name(tokenizer: Any, checkpoint: Checkpoint) -> bool:

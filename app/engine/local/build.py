@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...core.system import return_free_memory
+from ...core.system import resume_collections, return_free_memory
 from ...model.text import TextCodec
 from .engine import LocalEngine
 from .loop import Loop
@@ -38,9 +38,15 @@ class EngineOptions:
 
 
 def build_engine(
-    load_model: Callable[[], Any], options: EngineOptions, codec: TextCodec | None = None, stored: Stored | None = None
+    load_model: Callable[[], Any],
+    options: EngineOptions,
+    codec: Callable[[], TextCodec] | None = None,
+    stored: Stored | None = None,
 ) -> LocalEngine:
-    """`load_model` returns a fresh transformers model, and is called again if a runner has to be given up."""
+    """`load_model` returns a fresh transformers model, and is called again if a runner has to be given up.
+
+    `codec` may wait for a tokenizer that is loading meanwhile.
+    """
     # On a thread that then ends. OpenMP keeps a pool for each living thread that has used it, and with
     # more pooled threads than cores it puts workers to sleep between calls instead of letting them spin.
     built: Future[LocalEngine] = Future()
@@ -57,9 +63,11 @@ def build_engine(
 
 @torch.inference_mode()
 def _build(
-    load_model: Callable[[], Any], options: EngineOptions, codec: TextCodec | None, stored: Stored | None
+    load_model: Callable[[], Any], options: EngineOptions, codec: Callable[[], TextCodec] | None, stored: Stored | None
 ) -> LocalEngine:
-    choice = (stored and recall(stored)) or _choose(load_model, options, stored)
+    choice = stored and recall(stored)
+    decode = codec().decode_known if codec else None  # two threads must not import transformers' parts at once
+    choice = choice or _choose(load_model, options, stored)
     facts, rows, packed = choice.facts, options.max_batch_rows, choice.facts.runner == "packed"
     return_free_memory()
     max_tokens = options.max_batch_tokens or (512 if facts.device == "cpu" else 4096)
@@ -69,13 +77,14 @@ def _build(
     scheduler = Scheduler(max_tokens, rows, Memory(blocks, slots, paged=packed), max_scored)
     context = min(facts.context, scheduler.capacity_tokens) if packed else facts.context
     speculation = _speculation(choice, scheduler.memory, options.quantize == "int8") if options.speculate else None
-    loop = Loop(scheduler, choice.runner, codec.decode_known if codec else None, speculation)
+    loop = Loop(scheduler, choice.runner, decode, speculation)
     return LocalEngine(loop, replace(facts, context=context, max_batch_tokens=max_tokens))
 
 
 def _choose(load_model: Callable[[], Any], options: EngineOptions, stored: Stored | None) -> Choice:
     from .runners.choice import Asked, choose_runner  # transformers' models take seconds to import
 
+    resume_collections()
     graph_rows = options.max_batch_rows if options.cuda_graphs else 0
     asked = Asked(options.runner, options.kernels, options.quantize == "int8", graph_rows)
     choice = choose_runner(load_model, replace(asked, stored=stored.tensors) if stored else asked)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ...core.errors import one_line
+from ...core.system import resume_collections
 from ...model.notes import Notes
 from ...model.spec import AttentionSpec, ModelSpec, RecurrentSpec
 from ..protocol import EngineFacts, Prompt, Request, RowEnd, Wanted
@@ -51,6 +52,7 @@ def recall(stored: Stored) -> Choice | None:
         outline, spec, facts, signature = note
         runner = LeanRunner(outline, from_checkpoint(outline, stored.tensors()) or {})
         choice = Choice(runner, spec, facts, spec.token_bytes, spec.state_bytes)
+        resume_collections()  # the kernels may have to be compiled
         if _signature(choice) == signature:
             return choice
         cause = "it gives other numbers than when it was last checked"
