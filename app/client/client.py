@@ -10,7 +10,7 @@ from ..api.request import PredictRequest
 from ..core.errors import InvalidInput
 from ..core.strict import parse
 from .connection import Body, Connection, to_json
-from .parts import Parts
+from .parts import RequestParts
 from .results import Result, read_result
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -101,7 +101,7 @@ class Client:
             raise InvalidInput("the client returns whole replies", "stream")
         if len(request.items) == 1:
             return self.post("/predict", whole)
-        parts = Parts(whole, request, self._rows_per_part, lambda part: self.post("/predict", part))
+        parts = RequestParts(whole, request, self._rows_per_part, lambda part: self.post("/predict", part))
         return join_replies(list(parts.tracked() if self._progress else parts))
 
     def get(self, path: str) -> Any:

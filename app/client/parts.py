@@ -14,7 +14,7 @@ from .connection import Body
 _IN_FLIGHT = 2  # the next part keeps the batch full while the last rows of this one finish
 
 
-class Parts:
+class RequestParts:
     def __init__(self, body: Body, request: PredictRequest, rows_per_part: int, send: Callable[[Body], Body]) -> None:
         parameters, count = request.parameters, len(request.items)
         lists = {"seed": request.seeds(), "answers": parameters.answers}

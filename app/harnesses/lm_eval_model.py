@@ -17,7 +17,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from ..api.options import SamplingOptions
 from ..api.request import PredictRequest
 from ..client.connection import Body
-from ..client.parts import Parts
+from ..client.parts import RequestParts
 from ..client.predictor import Predictor
 from ..core.errors import ContextExceeded, InvalidInput
 from ..core.strict import parse
@@ -180,7 +180,7 @@ class RecordingLM(TemplateLM):
         body = {"inputs": prompts, "parameters": parameters | kept | states, "priority": "bulk"}
         answers: list[Answer] = []
         self._progress(0, len(prompts), "requests")
-        for reply in Parts(body, parse(PredictRequest, body), _ROWS_PER_PART, self._predict):
+        for reply in RequestParts(body, parse(PredictRequest, body), _ROWS_PER_PART, self._predict):
             for row, slot in enumerate(self._spool.add(reply)):
                 logprobs = reply["logprobs"][row]
                 text, greedy = (reply["generated"][row], False) if "generated" in reply else ("", reply["greedy"][row])

@@ -42,7 +42,7 @@ def probe_model(predict: Callable[[Body], Body], tokenizer_name: str | None, set
     return probe, tokenizer
 
 
-class Chunks:
+class BookChunks:
     """The books, cut for one model."""
 
     def __init__(self, texts: dict[str, str], probe: Body, tokenizer: Any, tokens: int, most: int | None) -> None:

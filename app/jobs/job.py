@@ -10,7 +10,7 @@ OutputState = Literal["replaced", "deleted"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
 
 
-class Progress(BaseModel):
+class JobProgress(BaseModel):
     done: float = 0
     total: float | None = None
     unit: str = ""
@@ -24,7 +24,7 @@ class Job(BaseModel):
     state: State
     settings: dict[str, Any] = Field(description="As they were sent.")
     model: str | None = Field(None, description="Only a server of this model runs the job; null if any may.")
-    progress: Progress = Progress()
+    progress: JobProgress = JobProgress()
     status: dict[str, Any] = Field({}, description="What the kind shows while it runs, such as losses and alerts.")
     error: str | None = None
     inputs: list[str] | None = Field(None, description="The files and folders that it reads, named as its outputs.")

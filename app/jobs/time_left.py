@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median
 
-from .job import Progress
+from .job import JobProgress
 
 WINDOW_SECONDS = 10
 LEAST_SECONDS = 5
@@ -15,17 +15,17 @@ class Pace:
     """Work arrives in bursts, so a time left is given only while the latest guesses at the end agree."""
 
     def __init__(self) -> None:
-        self._last = Progress()
+        self._last = JobProgress()
         self._began = self._done_before = 0.0
         self._guesses: deque[tuple[float, float]] = deque()  # when each was made, and the end that it expects
 
-    def advance(self, now: float, done: float, total: float | None, unit: str) -> Progress:
+    def advance(self, now: float, done: float, total: float | None, unit: str) -> JobProgress:
         if (unit, total) != (self._last.unit, self._last.total) or done < self._last.done:  # a new stage
             self._began, self._done_before = now, done
             self._guesses.clear()
         rate = (done - self._done_before) / (now - self._began) if done > self._done_before and now > self._began else 0
         left = self._steady(now, max(total - done, 0) / rate) if rate and total is not None else None
-        self._last = Progress(done=done, total=total, unit=unit, rate=rate or None, seconds_left=left)
+        self._last = JobProgress(done=done, total=total, unit=unit, rate=rate or None, seconds_left=left)
         return self._last
 
     def _steady(self, now: float, left: float) -> float | None:

@@ -10,14 +10,14 @@ from ...store.states import Sample
 Shelf = Literal["files", "stores", "verifiers"]
 
 
-class Entry(BaseModel):
+class LibraryEntry(BaseModel):
     name: str
     bytes: int = 0
     modified_at: datetime | None = None
     error: str | None = Field(None, description="Why it cannot be read. It can still be deleted.")
 
 
-class StoreEntry(Entry):
+class StoreEntry(LibraryEntry):
     identity: str | None = Field(None, description="What a correction names. A store that replaces it has another.")
     rows: int = 0
     right: int | None = Field(None, description="Null for a store that was begun in format version 1.")
@@ -27,7 +27,7 @@ class StoreEntry(Entry):
     layers: list[int] = []
 
 
-class VerifierEntry(Entry):
+class VerifierEntry(LibraryEntry):
     model: str | None = None
     layer: int | None = None
     verdict: str | None = None
@@ -38,14 +38,14 @@ class VerifierEntry(Entry):
 class Listing(BaseModel):
     """Each list is in order of name."""
 
-    files: list[Entry] = []
+    files: list[LibraryEntry] = []
     stores: list[StoreEntry] = []
     verifiers: list[VerifierEntry] = []
     traffic: dict[str, Any] | None = Field(None, description="What is recorded, if any. /admin/traffic deletes it.")
     more: bool = Field(False, description="One of the lists goes on past limit.")
 
 
-class FileDetails(Entry):
+class FileDetails(LibraryEntry):
     start: str | None = Field(description="Its first characters, if it is text.")
 
 

@@ -22,8 +22,8 @@ from ..confinement import ConfinedPaths
 from ..job import ACTIVE
 from ..table import JobTable
 from .entries import (
-    Entry,
     FileDetails,
+    LibraryEntry,
     Listing,
     Names,
     Shelf,
@@ -55,7 +55,7 @@ class Shelves:
                     found[shelf] = heapq.nsmallest(needed, found[shelf])
         page = {shelf: sorted(names)[offset : offset + limit] for shelf, names in found.items()}
         return Listing(
-            files=[Entry(**self._stat(name, self._root / name)) for name in page["files"]],
+            files=[LibraryEntry(**self._stat(name, self._root / name)) for name in page["files"]],
             stores=list(map(self._store, page["stores"])),
             verifiers=list(map(self._verifier, page["verifiers"])),
             traffic=self._traffic(),

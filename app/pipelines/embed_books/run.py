@@ -1,7 +1,7 @@
 import shutil
 
 from ...inverter.books import write_books
-from ...inverter.embedding import Chunks, probe_model, read_texts
+from ...inverter.embedding import BookChunks, probe_model, read_texts
 from ..context import Context, JobResult
 from ..replies import keeping_replies, replies_folder
 from .settings import EmbedBooksSettings
@@ -11,7 +11,7 @@ def run(settings: EmbedBooksSettings, context: Context) -> JobResult:
     if len(texts := read_texts(settings.books)) < 3:
         context.warn(f"Found only {len(texts)} of the 3 books that train-inverter needs at least")
     probe, tokenizer = probe_model(context.predict, settings.tokenizer, context.settings)
-    chunks = Chunks(texts, probe, tokenizer, settings.chunk_tokens, settings.max_chunks_per_book)
+    chunks = BookChunks(texts, probe, tokenizer, settings.chunk_tokens, settings.max_chunks_per_book)
     if settings.output.exists() and not settings.overwrite:
         chunks.require_same(settings.output)
         shutil.rmtree(replies_folder(settings.output), ignore_errors=True)
