@@ -42,6 +42,7 @@ class Result:
     positions: list[list[int]] | None
     unfamiliar: list[int] | None
     answer_start: list[int] | None
+    token_ends: list[list[int]] | None
     answer: list[str | None] | None
     accepted: list[int] | None
     reason: list[str | None] | None

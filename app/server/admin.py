@@ -29,7 +29,7 @@ _PICKED_AMONG = {
     "files": ("input_file", "labels_file", "references_file"),
     "folders": ("books",),
     "stores": ("store",),
-    "verifiers": ("verifier", "verifiers", "traffic_of", "like"),
+    "verifiers": ("verifier", "verifiers", "traffic_of", "recipe_of"),
     "upstreams": ("judge", "references_from", "fallback"),
 }
 
