@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 
 from ..core.errors import InvalidInput
 from ..data.spans import Span
 from .features import Floats, Layout
-from .head import Checked, Checker, linear, pooled
+from .head import Checked, Checker, expit, linear, pooled
 from .reading import Reading
 
 FOLDS = 5

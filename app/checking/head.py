@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 import regex
-from scipy.special import expit
 
 from .features import Floats, Layout
 from .reading import Reading
@@ -57,6 +56,10 @@ class Checker:
     @classmethod
     def from_parts(cls, parts: Mapping[str, Any]) -> Self:
         return cls(**{field.name: parts[field.name] for field in fields(cls)})
+
+
+def expit(logits: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -logits))  # type: ignore[no-any-return]
 
 
 def linear(values: Any, weights: Floats) -> Floats:
