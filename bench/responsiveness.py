@@ -43,7 +43,7 @@ def loads(layers: int, width: int, scale: float) -> list[Load]:
     return [
         Load("64 callers generating", story, None, callers=64),
         Load("64 callers streaming", story | {"stream": True}, None, callers=64),
-        Load("a body of token ids", {"inputs": [ids] * inputs + [[10**9]], "parameters": embed}, 422),
+        Load("a body of token ids", {"inputs": [ids] * (inputs * 3700 // 8000) + [[10**9]], "parameters": embed}, 422),
         Load("a body of texts", {"inputs": [text] * (inputs // 4) + [[10**9]], "parameters": embed}, 422),
         Load("a reply of floats", {"inputs": [[5 + row] for row in range(rows)], "parameters": every_layer}, 200),
     ]

@@ -1,9 +1,10 @@
-"""A server's peak RSS under the largest requests, over its idle RSS: python -m tests.faults.memory"""
+"""A server's peak RSS under the largest requests, beside one-token ones: python -m tests.faults.memory"""
 
 import argparse
 import json
 import re
 import socket
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,16 @@ from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 from transformers import AutoTokenizer
 
-from tests.server.serving import metric, wait_until
+from tests.server.serving import metric, post_unread, wait_until
+from tests.server.two_levels import write_two_levels
 from tests.support.models import SMOL, save_tiny
 from tests.support.servers import serve
 
-SIZE, ALLOWED_MB = 60 * 10**6, 500
+SIZE, ALLOWED_MB, KILLED_AT_MB = 60 * 10**6, 500, 2000
+ONE_TOKEN = {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}
 TEXT = "The quick brown fox jumps over the lazy dog.\n" * (SIZE // 46)
 
 
@@ -42,7 +46,6 @@ def stall(http, callers):
             return connection
 
         connections = list(pool.map(send, range(callers)))
-        http.post("/predict", json={"inputs": "Hi", "parameters": {"max_new_tokens": 1}}).raise_for_status()
         return counted(connection.recv(12)[-3:].decode() for connection in connections)
 
 
@@ -54,13 +57,26 @@ def post(http, body, path="/predict", callers=1, escaped=True):
     return f"{statuses} in {time.monotonic() - started:.1f} s"
 
 
-def begin(http, body):
-    """More work than there is time for: the caller leaves once it runs."""
-    steps = metric(http, "steps_total")
-    with http.stream("POST", "/predict", json=body | {"stream": True}) as response:
-        response.raise_for_status()
-        wait_until(lambda: metric(http, "steps_total") > steps + 1)
-    return "accepted"
+def unread(http, body, path="/predict", callers=4, seconds=8):
+    """The callers stay and read nothing, and then leave."""
+    with ExitStack() as sockets:
+        connections = [sockets.enter_context(post_unread(str(http.base_url), path, body)) for _ in range(callers)]
+        time.sleep(seconds)
+        return counted(status_so_far(connection) for connection in connections)
+
+
+def status_so_far(connection):
+    try:
+        return connection.recv(12, socket.MSG_DONTWAIT)[-3:].decode()
+    except BlockingIOError:
+        return "no reply yet"
+
+
+def under(schema):
+    return {
+        "inputs": "Hi",
+        "parameters": {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+    }
 
 
 def cases():
@@ -68,44 +84,94 @@ def cases():
     many_rows = {"inputs": prompts, "parameters": {"n": 256, "temperature": 1, "max_new_tokens": 1}}
     chat = {"messages": [{"role": "user", "content": TEXT}]}
     cut = {"mode": "embed", "max_length": 512}
-    ids = [[*range(10_000, 11_200)]] * 8000 + [[10**9]]
+    ids = {"inputs": [[*range(10_000, 11_200)]] * 3400 + [[10**9]], "parameters": {"mode": "embed"}}
+    turns = {"messages": [{"role": "user", "content": "Hi"}] * 100_000}
+    states = {"inputs": [[*range(100, 600)]] * 100, "parameters": {"mode": "embed", "position": "all", "layers": [0]}}
+    echo = {"prompt": [[*range(100, 600)]] * 8, "echo": True, "logprobs": 20, "n": 256, "max_tokens": 1}
+    listed = {"messages": turns["messages"][:1], "logprobs": True, "top_logprobs": 20, "n": 128, "max_tokens": 64}
+    deciding = {"mode": "answer", "verifier": "quiz", "n": 28, "temperature": 1, "position": "all", "layers": [0, 1]}
+    patterns = {"allOf": [{"type": "string", "pattern": f"a{number}"} for number in range(30)]}
+    repeats = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
     return {
         "64 stalled uploads of 60 MB": partial(stall, callers=64),
-        "64 prompts of 32,000 ids, `n` 256": partial(begin, body=many_rows),
+        "4 times 64 prompts of 32,000 ids, `n` 256": partial(unread, body=many_rows, seconds=5),
         "A text of 60 MB": partial(post, body={"inputs": TEXT}),
         "The same as a chat message": partial(post, body=chat, path="/v1/chat/completions"),
         "The same with an emoji": partial(post, body={"inputs": TEXT + "🦜"}, escaped=False),
         "The same text to embed, which cuts it": partial(post, body={"inputs": TEXT, "parameters": cut}),
         "8 texts of 60 MB at once": partial(post, body={"inputs": TEXT}, callers=8),
         "A million unknown fields": partial(post, body=dict.fromkeys(map(str, range(10**6)), 0)),
-        "58 MB of token ids, the last one bad": partial(post, body={"inputs": ids, "parameters": {"mode": "embed"}}),
+        "8 texts of 60 MB with an emoji": partial(post, body={"inputs": TEXT + "🦜"}, callers=8),
+        "4 times 4 million token ids, the last one bad": partial(post, body=ids, callers=4),
+        "4 chats of 100,000 messages": partial(post, body=turns, path="/v1/chat/completions", callers=4),
+        "8 replies of 100,000 states, not read": partial(unread, body=states, callers=8),
+        "`echo` with 20 logprobs, `n` 256": partial(post, body=echo, path="/v1/completions"),
+        "8 chats with 20 logprobs, `n` 128, not read": partial(
+            unread, body=listed, path="/v1/chat/completions", callers=8
+        ),
+        "16 texts of 2 MB to tokenize, not read": partial(
+            unread, body={"prompt": TEXT[: 2**21]}, path="/tokenize", callers=16
+        ),
+        "Answer mode: 64 questions, `n` 28, every state": partial(
+            unread, body={"inputs": ["Why?"] * 64, "parameters": deciding}, seconds=5
+        ),
+        "7 schemas of 30 patterns": partial(unread, body=under(patterns), callers=7),
+        "6 schemas of nested repeats": partial(unread, body=under(repeats), callers=6),
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Linux only. Other flags go to `lasttoken serve`.")
-    _, flags = parser.parse_known_args()
+def measure(wanted, *flags):
+    """For each case that `wanted` matches: its name, replies, peak and lasting MB, and the slowest one-token request."""
     with ExitStack() as stack:
         # The model is not the subject: a tiny one with a real tokenizer and a long context.
         folder, tokenizer = Path(stack.enter_context(TemporaryDirectory())), AutoTokenizer.from_pretrained(SMOL)
         save_tiny(folder, "llama", tokenizer, max_position_embeddings=32768, vocab_size=len(tokenizer))
         server = stack.enter_context(serve("--model", folder, *flags))
-        http = stack.enter_context(httpx.Client(base_url=server.url, timeout=600))
-        process = Path("/proc", str(server.process.pid))
+        http = stack.enter_context(httpx.Client(base_url=server.url, timeout=120))
+        process = psutil.Process(server.process.pid)
 
         def megabytes(name):
-            return int(re.search(rf"{name}:\s*(\d+)", (process / "status").read_text())[1]) * 1024 / 1e6
+            return int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
 
-        http.post("/predict", json={"inputs": "Hi", "parameters": {"max_new_tokens": 2}}).raise_for_status()
-        idle, worst = megabytes("VmRSS"), 0
-        print(f"Idle: {idle:,.0f} MB\n| Load | Replies | Peak over idle, MB | Afterwards |\n{'| --- ' * 4}|")
+        def probe(ended):
+            waits = []
+            while not waits or not ended.wait(0.2):
+                waits.append(http.post("/predict", json=ONE_TOKEN).raise_for_status().elapsed.total_seconds())
+            return max(waits)
+
+        def watch(ended):
+            """The peak with the processes that compile schemas."""
+            peak = 0
+            while not ended.wait(0.05):
+                with suppress(psutil.NoSuchProcess):
+                    peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())) / 1e6)
+                if peak > idle + KILLED_AT_MB:
+                    process.kill()
+            return peak
+
+        write_two_levels(server.folder / "data" / "verifiers" / "quiz", http.post("/predict", json=ONE_TOKEN).json())
+        idle = megabytes("VmRSS")
         for name, case in cases().items():
-            (process / "clear_refs").write_text("5")  # the peak starts afresh
-            replies = case(http)
-            wait_until(lambda: metric(http, "open_body_bytes") == metric(http, "running") == 0)
-            peak, after = megabytes("VmHWM") - idle, megabytes("VmRSS") - idle
-            print(f"| {name} | {replies} | {peak:.0f} | {after:.0f} |", flush=True)
-            worst = max(worst, peak)
+            if re.search(wanted, name):
+                Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # the peak starts afresh
+                with ThreadPoolExecutor() as pool, ExitStack() as at_end:
+                    at_end.callback((ended := threading.Event()).set)
+                    slowest, watched = pool.submit(probe, ended), pool.submit(watch, ended)
+                    replies = case(http)
+                    wait_until(lambda: metric(http, "open_body_bytes") == metric(http, "open_reply_bytes") == 0, 60)
+                peak = max(megabytes("VmHWM"), watched.result())
+                yield name, replies, peak - idle, megabytes("VmRSS") - idle, slowest.result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Linux only. Other flags go to `lasttoken serve`.")
+    parser.add_argument("--only", default="", help="a pattern for the names of the cases")
+    given, flags = parser.parse_known_args()
+    print(f"| Load | Replies | Peak over idle, MB | Afterwards | Slowest one-token request, s |\n{'| --- ' * 5}|")
+    worst = 0
+    for name, replies, peak, after, slowest in measure(given.only, *flags):
+        print(f"| {name} | {replies} | {peak:.0f} | {after:.0f} | {slowest:.1f} |", flush=True)
+        worst = max(worst, peak)
     raise SystemExit(worst > ALLOWED_MB)
 
 
