@@ -26,6 +26,7 @@ from . import failures
 from .bodies import Bodies, Body
 from .json_body import work_on
 from .json_reply import event_chunks, in_threads, json_response
+from .memory import Sweeper
 from .metrics import Metrics
 from .openapi import request_body
 
@@ -98,6 +99,7 @@ class Gateway:
         self.bodies = Bodies(settings)
         self._service: Service | None = None
         self._open_requests = 0
+        self._sweeper = Sweeper()
         self.metrics.open_requests.set_function(lambda: self._open_requests)
         self.metrics.open_body_bytes.set_function(lambda: self.bodies.open_bytes)
 
@@ -157,10 +159,10 @@ class Gateway:
             body = await self._admit(request, held, in_queue)
             with ExitStack() as watching:
                 watching.callback(asyncio.create_task(watch()).cancel)
-                if isinstance(begun := await work_on(body, self.settings, begin), Response):
+                if isinstance(begun := await work_on(body, self.settings, begin, service.budget), Response):
                     return _Holding(begun, held.pop_all())
                 exchange, call = begun[0], begun[1] or await loop.run_in_executor(_with_schemas, submit, begun[0])
-                held.callback(call.release)
+                held.callback(self._release, call, body)
                 in_queue.callback(progress.set)
                 call.done.add_done_callback(lambda _: call_on_loop(in_queue.close))
                 if not exchange.request.stream:
@@ -186,6 +188,10 @@ class Gateway:
             self._open_requests -= 1
 
         return body
+
+    def _release(self, call: "Call", body: Body) -> None:
+        self._sweeper.released(body.counted + call._plan.share.size)
+        call.release()
 
     def _check_room(self) -> None:
         """Counts requests that still wait to be parsed too, which the service has not seen."""

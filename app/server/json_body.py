@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +14,9 @@ from starlette.requests import Request
 from ..core.errors import InvalidInput, LasttokenError, TooLarge
 from ..core.settings import Settings
 from ..core.system import return_free_memory
+from ..service.budget import Budget
 from .bodies import LARGE_BYTES, Body
+from .memory import room_for
 
 MAX_JSON_VALUES = 2**22
 MAX_JSON_OBJECTS = 2**19  # strings, keys, lists and objects
@@ -34,13 +36,15 @@ async def read_json(request: Request, settings: Settings) -> Any:
         return await work_on(await request.app.state.gateway.bodies.read(request, held), settings, lambda data: data)
 
 
-async def work_on(body: Body, settings: Settings, work: Callable[[Any], _Result]) -> _Result:
+async def work_on(
+    body: Body, settings: Settings, work: Callable[[Any], _Result], budget: Budget | None = None
+) -> _Result:
     """Parses the body, which frees its bytes, and hands the result to `work`; both in a thread."""
     size = len(body.content)
 
     def run() -> _Result:
         try:
-            return work(_parse(body, settings.max_nesting))
+            return work(_parse(body, settings.max_nesting, budget))
         except LasttokenError as error:
             # Its frames hold all that was parsed, and the futures that carry it make a cycle of them.
             error.__context__ = error.__cause__ = None
@@ -52,7 +56,7 @@ async def work_on(body: Body, settings: Settings, work: Callable[[Any], _Result]
     return await asyncio.get_running_loop().run_in_executor(_large_bodies if size > LARGE_BYTES else None, run)
 
 
-def _parse(body: Body, max_nesting: int) -> Any:
+def _parse(body: Body, max_nesting: int, budget: Budget | None) -> Any:
     with body as received:
         content = bytes(received)
     try:
@@ -60,7 +64,8 @@ def _parse(body: Body, max_nesting: int) -> Any:
             content = content.decode(encoding).encode()
         body.count(_parsed_bytes(content, max_nesting))
         # orjson is quicker and leaner. json lets NaN and lone surrogates pass, so that their errors name a field.
-        return orjson.loads(content) if len(content) > LARGE_BYTES else json.loads(content)
+        with room_for(body.counted, budget) if budget else nullcontext():
+            return orjson.loads(content) if len(content) > LARGE_BYTES else json.loads(content)
     except TooLarge:
         raise
     except ValueError as error:

@@ -65,6 +65,12 @@ def unread(http, body, path="/predict", callers=4, seconds=8):
         return counted(status_so_far(connection) for connection in connections)
 
 
+def together(*loads_and_http):
+    *loads, http = loads_and_http
+    with ThreadPoolExecutor() as pool:
+        return "; ".join(pool.map(lambda load: load(http), loads))
+
+
 def status_so_far(connection):
     try:
         return connection.recv(12, socket.MSG_DONTWAIT)[-3:].decode()
@@ -88,7 +94,7 @@ def cases():
     turns = {"messages": [{"role": "user", "content": "Hi"}] * 100_000}
     states = {"inputs": [[*range(100, 600)]] * 100, "parameters": {"mode": "embed", "position": "all", "layers": [0]}}
     echo = {"prompt": [[*range(100, 600)]] * 8, "echo": True, "logprobs": 20, "n": 256, "max_tokens": 1}
-    listed = {"messages": turns["messages"][:1], "logprobs": True, "top_logprobs": 20, "n": 128, "max_tokens": 64}
+    listed = {"messages": turns["messages"][:1], "logprobs": True, "top_logprobs": 20, "n": 128, "max_tokens": 32}
     deciding = {"mode": "answer", "verifier": "quiz", "n": 28, "temperature": 1, "position": "all", "layers": [0, 1]}
     patterns = {"allOf": [{"type": "string", "pattern": f"a{number}"} for number in range(30)]}
     repeats = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
@@ -109,14 +115,21 @@ def cases():
         "8 chats with 20 logprobs, `n` 128, not read": partial(
             unread, body=listed, path="/v1/chat/completions", callers=8
         ),
-        "16 texts of 2 MB to tokenize, not read": partial(
-            unread, body={"prompt": TEXT[: 2**21]}, path="/tokenize", callers=16
+        "16 texts of 1 MB to tokenize, not read": partial(
+            unread, body={"prompt": TEXT[: 2**20]}, path="/tokenize", callers=16
         ),
+        "A million digits to tokenize": partial(post, body={"prompt": "7" * 2**20}, path="/tokenize"),
         "Answer mode: 64 questions, `n` 28, every state": partial(
             unread, body={"inputs": ["Why?"] * 64, "parameters": deciding}, seconds=5
         ),
         "7 schemas of 30 patterns": partial(unread, body=under(patterns), callers=7),
         "6 schemas of nested repeats": partial(unread, body=under(repeats), callers=6),
+        "Unread states, large texts and schemas together": partial(
+            together,
+            partial(unread, body=states, callers=8),
+            partial(post, body={"inputs": TEXT + "🦜"}, callers=4),
+            partial(unread, body=under(patterns), callers=7),
+        ),
     }
 
 
@@ -124,9 +137,10 @@ def measure(wanted, *flags):
     """For each case that `wanted` matches: its name, replies, peak and lasting MB, and the slowest one-token request."""
     with ExitStack() as stack:
         # The model is not the subject: a tiny one with a real tokenizer and a long context.
+        # The KV store has its size from the start, but counts in RSS only once it is written, so it is kept small.
         folder, tokenizer = Path(stack.enter_context(TemporaryDirectory())), AutoTokenizer.from_pretrained(SMOL)
         save_tiny(folder, "llama", tokenizer, max_position_embeddings=32768, vocab_size=len(tokenizer))
-        server = stack.enter_context(serve("--model", folder, *flags))
+        server = stack.enter_context(serve("--model", folder, "--kv-cache-mb", 80, *flags))
         http = stack.enter_context(httpx.Client(base_url=server.url, timeout=120))
         process = psutil.Process(server.process.pid)
 

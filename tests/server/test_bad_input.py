@@ -160,7 +160,7 @@ def test_embed_refuses_to_cut_a_text_unless_asked(tiny_llama, scripted_settings)
     ("path", "body", "named"),
     [
         ("/tokenize", {"prompt": "a\ud800"}, "prompt"),
-        ("/tokenize", {"prompt": "a" * (2**21 + 1)}, str(2**21)),
+        ("/tokenize", {"prompt": "語" * 2**19}, str(2**20)),
         ("/detokenize", {"tokens": [10**20]}, "tokens"),
         ("/detokenize", {"tokens": [1] * (2**19 + 1)}, str(2**19)),
     ],

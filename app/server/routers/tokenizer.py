@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from ...core.strict import Strict
+from ...core.errors import InvalidInput
+from ...core.strict import Strict, Text
 from ..gateway import gateway_of, json_route
+from ..memory import room_for
 
 if TYPE_CHECKING:
     from ...service import Service
 
-MAX_CHARACTERS = 2**21
+MAX_TEXT_BYTES = 2**20
 MAX_TOKENS = 2**19
+_WORK_PER_BYTE = 256  # what a tokenizer takes while it reads a text
 
 router = APIRouter(tags=["tokenizer"])
 
@@ -20,7 +23,7 @@ router = APIRouter(tags=["tokenizer"])
 class TokenizeRequest(Strict):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "A cat sat."}]})
 
-    prompt: Annotated[str, Field(max_length=MAX_CHARACTERS)]
+    prompt: Annotated[Text, Field(max_length=MAX_TEXT_BYTES)]
     add_special_tokens: bool = Field(True, description="Add the begin token, if the tokenizer does so.")
 
 
@@ -49,7 +52,10 @@ class TokenizerInfo(BaseModel):
 @json_route(router, "/tokenize", TokenizeRequest, Tokenized)
 def tokenize(body: TokenizeRequest, service: "Service") -> dict[str, Any]:
     """The ids of a text. The text of a special token becomes that token."""
-    return {"tokens": service.text.encode(body.prompt, add_special_tokens=body.add_special_tokens)}
+    if (size := len(body.prompt.encode())) > MAX_TEXT_BYTES:
+        raise InvalidInput(f"{size} bytes of UTF-8 are over the limit of {MAX_TEXT_BYTES}", "prompt")
+    with room_for(size * _WORK_PER_BYTE, service.budget):
+        return {"tokens": service.text.encode(body.prompt, add_special_tokens=body.add_special_tokens)}
 
 
 @json_route(router, "/detokenize", DetokenizeRequest, Detokenized)
