@@ -77,6 +77,11 @@ def _pieces(value: Any) -> Iterator[bytes]:
             yield b"," if place else b"["
             yield from _pieces(item)
         yield b"]"
+    elif isinstance(value, Iterator):  # many small items, each made as it is written
+        yield b"["
+        for place, item in enumerate(value):
+            yield b"," * bool(place) + _dumps(item)
+        yield b"]"
     else:
         yield _dumps(value)
 

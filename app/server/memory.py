@@ -13,11 +13,13 @@ _UNWINDING_SECONDS = 0.02  # for the request's own frames to end
 
 
 @contextmanager
-def room_for(size: int, budget: Budget) -> Iterator[Share]:
+def room_for(size: int, budget: Budget) -> Iterator[None]:
     """For work that takes memory only while it runs. The largest needs the budget nearly to itself."""
     with closing(Share(budget)) as share:
         share.grow(min(size, budget.limit * 3 // 4))
-        yield share
+        yield
+        if size > _SWEEP_BYTES:
+            return_free_memory()
 
 
 class Sweeper:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import select
 import socket
 import threading
 import time
@@ -57,10 +58,11 @@ def post(http, body, path="/predict", callers=1, escaped=True):
     return f"{statuses} in {time.monotonic() - started:.1f} s"
 
 
-def unread(http, body, path="/predict", callers=4, seconds=8):
+def unread(http, body, path="/predict", callers=4, seconds=8, after_a_reply=False):
     """The callers stay and read nothing, and then leave."""
     with ExitStack() as sockets:
         connections = [sockets.enter_context(post_unread(str(http.base_url), path, body)) for _ in range(callers)]
+        select.select(connections, [], [], 60 * after_a_reply)
         time.sleep(seconds)
         return counted(status_so_far(connection) for connection in connections)
 
@@ -110,10 +112,10 @@ def cases():
         "8 texts of 60 MB with an emoji": partial(post, body={"inputs": TEXT + "🦜"}, callers=8),
         "4 times 4 million token ids, the last one bad": partial(post, body=ids, callers=4),
         "4 chats of 100,000 messages": partial(post, body=turns, path="/v1/chat/completions", callers=4),
-        "8 replies of 100,000 states, not read": partial(unread, body=states, callers=8),
+        "8 replies of 100,000 states, not read": partial(unread, body=states, callers=8, after_a_reply=True),
         "`echo` with 20 logprobs, `n` 256": partial(post, body=echo, path="/v1/completions"),
         "8 chats with 20 logprobs, `n` 128, not read": partial(
-            unread, body=listed, path="/v1/chat/completions", callers=8
+            unread, body=listed, after_a_reply=True, path="/v1/chat/completions", callers=8
         ),
         "16 texts of 1 MB to tokenize, not read": partial(
             unread, body={"prompt": TEXT[: 2**20]}, path="/tokenize", callers=16
@@ -126,7 +128,7 @@ def cases():
         "6 schemas of nested repeats": partial(unread, body=under(repeats), callers=6),
         "Unread states, large texts and schemas together": partial(
             together,
-            partial(unread, body=states, callers=8),
+            partial(unread, body=states, callers=8, after_a_reply=True),
             partial(post, body={"inputs": TEXT + "🦜"}, callers=4),
             partial(unread, body=under(patterns), callers=7),
         ),

@@ -65,7 +65,7 @@ def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
             **tools,
         )
         extras = Extras(top_logprobs=body.top_logprobs, json_after=strict_opening(body, service.text))
-        names = {"inputs": "messages"} | ({"response_format": "tools"} if "response_format" in tools else {})
+        names = {"inputs": "messages"} | ({"response_format.*": "tools"} if "response_format" in tools else {})
     return Exchange(request, lambda call: completion(call).reply(), completion, extras, names)
 
 

@@ -150,7 +150,7 @@ class TextCompletion(_Completion):
         logprobs = {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else _by_text(token) for token in tokens],
+            "top_logprobs": (None if token.logprob is None else _by_text(token) for token in tokens),
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
@@ -187,7 +187,7 @@ class ChatCompletion(_Completion):
             self._calls[index] += len(calls)
         logprobs = None
         if self._body.logprobs:
-            entries = [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
+            entries = (_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens)
             logprobs = {"content": entries}
         if not (message or logprobs or ended):
             return None
