@@ -99,7 +99,7 @@ class Gateway:
         self.bodies = Bodies(settings)
         self._service: Service | None = None
         self._open_requests = 0
-        self._sweeper = Sweeper()
+        self._sweeper = Sweeper(lambda: self._open_requests > 0)
         self.metrics.open_requests.set_function(lambda: self._open_requests)
         self.metrics.open_body_bytes.set_function(lambda: self.bodies.open_bytes)
 
@@ -182,6 +182,7 @@ class Gateway:
         body = await self.bodies.read(request, held)
         self._check_room()
         self._open_requests += 1
+        self._sweeper.watch()
 
         @(in_queue or held).callback
         def leave_queue() -> None:

@@ -2,13 +2,16 @@
 
 import asyncio
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+
+import psutil
 
 from ..core.system import return_free_memory
 from ..service.budget import Budget, Share
 
-_SWEEP_BYTES = 2**24
+_SWEEP_BYTES, _GROWTH_BYTES = 2**24, 2**26
+_WATCH_SECONDS = 0.25
 _UNWINDING_SECONDS = 0.02  # for the request's own frames to end
 
 
@@ -25,8 +28,24 @@ def room_for(size: int, budget: Budget) -> Iterator[None]:
 class Sweeper:
     """Python frees a request's cycles of references late, and glibc then keeps the memory. Used on the event loop."""
 
-    def __init__(self) -> None:
-        self._released = 0
+    def __init__(self, is_busy: Callable[[], bool]) -> None:
+        self._is_busy = is_busy
+        self._released = self._resident = 0
+        self._watcher: asyncio.Task[None] | None = None
+
+    def watch(self) -> None:
+        """Steps of changing size leave holes in the heap, so it is also trimmed whenever it has grown."""
+        if not self._watcher or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        process = psutil.Process()
+        while self._is_busy():
+            await asyncio.sleep(_WATCH_SECONDS)
+            self._resident = min(self._resident, resident := process.memory_info().rss)
+            if resident > self._resident + _GROWTH_BYTES:
+                await asyncio.to_thread(return_free_memory)
+                self._resident = process.memory_info().rss
 
     def released(self, size: int) -> None:
         self._released += max(0, size)

@@ -136,7 +136,7 @@ def cases():
 
 
 def measure(wanted, *flags):
-    """For each case that `wanted` matches: its name, replies, peak and lasting MB, and the slowest one-token request."""
+    """For each `wanted` case: its name, replies, peak and lasting MB, and the slowest one-token request."""
     with ExitStack() as stack:
         # The model is not the subject: a tiny one with a real tokenizer and a long context.
         # The KV store has its size from the start, but counts in RSS only once it is written, so it is kept small.
