@@ -191,7 +191,7 @@ class Gateway:
         return body
 
     def _release(self, call: "Call", body: Body) -> None:
-        self._sweeper.released(body.counted + call._plan.share.size)
+        self._sweeper.released(body.counted + call.held_bytes)
         call.release()
 
     def _check_room(self) -> None:
