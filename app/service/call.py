@@ -15,11 +15,11 @@ from ..core.errors import Cancelled
 from ..engine.protocol import Engine
 from ..model.reasoning import answer_of
 from ..review.traffic import Record, new_answer_id
-from .planning import Plan
+from .planning import RequestPlan
 from .reply import build_reply
 from .results import Delta, Row
 from .rows import TokenDescriber
-from .run import Run
+from .run import EngineRun
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Outlets:
 class Call(ABC):
     """It holds its share of the budget until `release`."""
 
-    def __init__(self, plan: Plan, outlets: Outlets) -> None:
+    def __init__(self, plan: RequestPlan, outlets: Outlets) -> None:
         self.done: Future[None] = Future()
         """Set when the request ends, fails or is cancelled."""
         self.done.set_running_or_notify_cancel()  # a running future cannot be cancelled behind the engine's back
         self._plan, self._outlets = plan, outlets
         self._submitted_at = time.monotonic()
         self._lock = threading.Lock()
-        self._runs: set[Run] = set()
+        self._runs: set[EngineRun] = set()
         self._first_token_at: float | None = None
         self._is_over = False
         self._error: Exception | None = None
@@ -113,7 +113,7 @@ class Call(ABC):
         self.done.set_result(None)
         self._progress()
 
-    def _launch(self, run: Run) -> None:
+    def _launch(self, run: EngineRun) -> None:
         with self._lock:
             if self._is_over:
                 return
@@ -137,9 +137,9 @@ class Call(ABC):
 class PlainCall(Call):
     """In generate or embed mode: one run."""
 
-    def __init__(self, plan: Plan, outlets: Outlets) -> None:
+    def __init__(self, plan: RequestPlan, outlets: Outlets) -> None:
         super().__init__(plan, outlets)
-        self._run = Run(plan, plan.inputs, outlets.engine, self._hear)
+        self._run = EngineRun(plan, plan.inputs, outlets.engine, self._hear)
         self._streamed = dict.fromkeys(range(len(self._run.tokens)), 0)  # tokens handed out, for each open row
         self._describers: dict[int, TokenDescriber] = {}
 
@@ -158,7 +158,7 @@ class PlainCall(Call):
     def rows(self) -> list[Row]:
         self.done.result()
         self._raise_failure()
-        parameters, rows = self._plan.parameters, []
+        parameters, rows = self._plan.parameters, list[Row]()
         for item in range(len(self._plan.request.items)):
             indices = self._run.indices(item)
             if parameters.drawn > parameters.n:
@@ -191,7 +191,7 @@ class PlainCall(Call):
                 )
         return deltas
 
-    def _hear(self, run: Run) -> None:
+    def _hear(self, run: EngineRun) -> None:
         self._first_token_at = run.first_token_at
         if run.is_over:
             self.finish(run.error)

@@ -20,10 +20,10 @@ from ..review.traffic import Record, new_answer_id
 from ..upstream.client import Reply, Upstream
 from .call import Call, Outlets
 from .limits import CHECKED_AT_ONCE, token_state_bytes
-from .planning import Plan, PlannedInput
+from .planning import PlannedInput, RequestPlan
 from .results import Delta, Row, Ruling
 from .rows import EndedRow
-from .run import Run
+from .run import EngineRun
 from .terms import Terms
 
 _DRAW_STRIDE = 0xD1B54A32D192ED03
@@ -47,11 +47,11 @@ class DecidingCall(Call):
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RequestPlan,
         outlets: Outlets,
         terms: Terms,
         fallback: Upstream | None = None,
-        checked: tuple[Upstream, Callable[[list[str]], Plan]] | None = None,
+        checked: tuple[Upstream, Callable[[list[str]], RequestPlan]] | None = None,
     ) -> None:
         super().__init__(plan, outlets)
         self._terms, self._fallback, self._checked = terms, fallback, checked
@@ -149,7 +149,7 @@ class DecidingCall(Call):
             self._wanting.popleft()
         if inputs:
             rivals = [self._deciders[planned.item].best_score for planned in inputs]
-            self._launch(Run(self._plan, inputs, self._outlets.engine, self._hear, rivals))
+            self._launch(EngineRun(self._plan, inputs, self._outlets.engine, self._hear, rivals))
 
     def _next_draw(self, planned: PlannedInput) -> PlannedInput:
         """A seeded question gets the same answers whatever else is asked."""
@@ -160,14 +160,14 @@ class DecidingCall(Call):
             prompt = replace(prompt, sampling=replace(prompt.sampling, temperature=0))
         return replace(planned, prompt=prompt)
 
-    def _hear(self, run: Run) -> None:
+    def _hear(self, run: EngineRun) -> None:
         self._first_token_at = self._first_token_at or run.first_token_at
         if run.error:
             self.finish(run.error)
         elif run.complete:
             self._later(partial(self._take_rows, run))
 
-    def _take_rows(self, run: Run) -> None:
+    def _take_rows(self, run: EngineRun) -> None:
         while run.complete and not self._is_over:
             item = run.complete.popleft()
             (index,) = run.indices(item)

@@ -8,7 +8,7 @@ from ..core.errors import TooLarge
 from ..core.settings import Settings
 
 if TYPE_CHECKING:
-    from .planning import Plan, PlannedInput
+    from .planning import PlannedInput, RequestPlan
 
 # Bytes of each, as Python holds it on its way into a reply.
 PROMPT_TOKEN, _VECTOR, _ROW = 48, 256, 2048
@@ -36,7 +36,7 @@ def check_limits(request: PredictRequest, settings: Settings, width: int) -> Non
             raise TooLarge(f"{size} {unit} are over the limit of {limit} ({setting})", field)
 
 
-def bytes_to_start(plan: "Plan", settings: Settings) -> int:
+def bytes_to_start(plan: "RequestPlan", settings: Settings) -> int:
     """All that it will hold, over every round of a decision, but for its prompts and the tokens that it generates."""
     parameters, width, rows = plan.parameters, plan.facts.width, plan.parameters.drawn
     vectors = size = sure_tokens = 0
@@ -79,7 +79,7 @@ def _token_vectors(planned: "PlannedInput") -> int:
     return -(-tokens // span.every) * len(prompt.wanted.layers)
 
 
-def bytes_per_token(plan: "Plan") -> int:
+def bytes_per_token(plan: "RequestPlan") -> int:
     wanted = plan.inputs[0].prompt.wanted
     logprobs = 0 if wanted.logprobs_from is None else 1 + wanted.top_logprobs
     scores = 32 * sum(bool(seat.verifier.running) for seat in plan.seats.values())

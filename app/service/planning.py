@@ -17,7 +17,7 @@ from .prompts import PromptEncoder, Spelling
 from .results import Extras, Token
 from .samplings import Samplings
 from .scoring import seat_verifiers
-from .terms import Asked, precision_gap
+from .terms import PreparedRequest, precision_gap
 
 
 @dataclass
@@ -65,12 +65,12 @@ def _pruning(parameters: Parameters, verifier: Verifier) -> Pruning | None:
     return verifier.pruning
 
 
-class Plan:
+class RequestPlan:
     """Made once for a request, however many answers a decision draws."""
 
     def __init__(
         self,
-        asked: Asked,
+        asked: PreparedRequest,
         verifiers: Mapping[str, Verifier],
         extras: Extras | None,
         codec: TextCodec,

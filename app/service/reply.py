@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..api.reply import DECISION_COLUMNS
-from .planning import Plan
+from .planning import RequestPlan
 from .results import Row, State, best_rows
 
 # Each is in the reply if the request gave its rows a value.
@@ -18,7 +18,7 @@ def encode_state(state: State, encoding: str) -> list[Any] | str:
     return base64.b64encode(state.astype("<f4").tobytes()).decode() if encoding == "base64" else state.tolist()
 
 
-def build_reply(plan: Plan, rows: list[Row], arrays: bool) -> dict[str, Any]:
+def build_reply(plan: RequestPlan, rows: list[Row], arrays: bool) -> dict[str, Any]:
     parameters = plan.parameters
     n = 1 if parameters.decides else parameters.n
 

@@ -10,7 +10,7 @@ from ..engine.protocol import ByLayer, Floats, NewToken, RowEnd, TokenLogprob
 from ..model.detokenizer import Detokenizer
 from ..model.reasoning import PROMPT_END_TOKENS
 from ..model.text import TextCodec
-from .planning import Plan, PlannedInput
+from .planning import PlannedInput, RequestPlan
 from .results import Row, Token
 from .scoring import RowScores
 
@@ -48,7 +48,7 @@ class EndedRow:
         return np.array([self.end.states[at][layer] for at in positions], np.float32).reshape(-1, width)
 
 
-def read_row(plan: Plan, ended: EndedRow, scores: Mapping[str, RowScores]) -> Row:
+def read_row(plan: RequestPlan, ended: EndedRow, scores: Mapping[str, RowScores]) -> Row:
     parameters, planned, tokens, end = plan.parameters, ended.planned, ended.tokens, ended.end
     sent, states_at = planned.prompt.tokens, ended.states_at
     positions: list[int] = []
@@ -100,7 +100,7 @@ def read_row(plan: Plan, ended: EndedRow, scores: Mapping[str, RowScores]) -> Ro
     return row
 
 
-def _answer_start(plan: Plan, planned: PlannedInput, text: str) -> int:
+def _answer_start(plan: RequestPlan, planned: PlannedInput, text: str) -> int:
     codec, item = plan.codec, plan.request.items[planned.item]
     before, prefill = codec.decode_known(planned.prompt_ids[-PROMPT_END_TOKENS:]), ""
     if plan.parameters.continue_final_message:
@@ -112,7 +112,7 @@ def _answer_start(plan: Plan, planned: PlannedInput, text: str) -> int:
 class TokenDescriber:
     """Gives each token of one row its share of the text. A token is held while a stop string may yet cut into it."""
 
-    def __init__(self, plan: Plan, planned: PlannedInput) -> None:
+    def __init__(self, plan: RequestPlan, planned: PlannedInput) -> None:
         self._codec = plan.codec
         prompt = planned.prompt
         self._text = Detokenizer(plan.codec.decode_known, prompt.tokens) if plan.lists_tokens else None
@@ -153,7 +153,7 @@ class TokenDescriber:
         return _token(self._codec, new.id, self._text.spell(new.id, new.last), new.logprob)
 
 
-def _prompt_texts(plan: Plan, planned: PlannedInput) -> list[str]:
+def _prompt_texts(plan: RequestPlan, planned: PlannedInput) -> list[str]:
     codec, item, ids = plan.codec, plan.request.items[planned.item], planned.prompt_ids
     if isinstance(item, str) and codec.tokenizer.is_fast:  # decoding would lose what the tokenizer normalised
         return codec.split(item, ids, plan.parameters.add_special_tokens)

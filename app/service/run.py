@@ -11,7 +11,7 @@ from ..answer.pruning import NONE_FINISHED
 from ..core.errors import Cancelled, LasttokenError
 from ..engine.protocol import Engine, Event, Failure, NewToken, Readings, Request, RowEnd
 from .limits import bytes_per_token
-from .planning import Plan, PlannedInput
+from .planning import PlannedInput, RequestPlan
 from .referee import Referee
 from .results import Row
 from .rows import EndedRow, read_row
@@ -20,15 +20,15 @@ from .scoring import RowScores
 logger = logging.getLogger(__name__)
 
 
-class Run:
+class EngineRun:
     """Gathers the engine's events on the engine's thread. All decoding and copying happens on the reader's."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RequestPlan,
         inputs: Sequence[PlannedInput],
         engine: Engine,
-        on_news: Callable[["Run"], None],
+        on_news: Callable[["EngineRun"], None],
         rivals: Sequence[float] = (),
     ) -> None:
         """`rivals` are for pruning: each input's best score before this run."""

@@ -12,24 +12,24 @@ from ..model.text import TextCodec
 from ..verifier.verifier import Verifier
 from .conditions import Departure, conditions_of, departures, filled
 from .questions import Unwrapper, as_input, is_conversation, is_token_ids, naming, plain
-from .terms import Asked, rewritten
+from .terms import PreparedRequest, rewritten
 
 _SHAPE_A_DRAW = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _NAMED = 5  # causes in a warning
 
 
-def scored_request(request: PredictRequest, verifiers: Mapping[str, Verifier], codec: TextCodec) -> Asked:
+def scored_request(request: PredictRequest, verifiers: Mapping[str, Verifier], codec: TextCodec) -> PreparedRequest:
     """The recipe of `verifier` fills what is unset. Those of `verifiers` are only compared."""
     own = request.parameters.verifier
-    readers = {name: _Reader(each, request.parameters, codec) for name, each in verifiers.items() if each.recipe}
-    asked = Asked(request, readers[own].fill(request) if own in readers else request)
+    views = {name: _RecipeView(each, request.parameters, codec) for name, each in verifiers.items() if each.recipe}
+    asked = PreparedRequest(request, views[own].fill(request) if own in views else request)
     parameters = asked.request.parameters
-    for name, reader in readers.items():
-        found = reader.departures(parameters)
+    for name, view in views.items():
+        found = view.departures(parameters)
         fatal = [str(each) for each in found if not each.keeps_a_score]
         causes = dict.fromkeys(fatal)
         for index, item in enumerate(asked.request.items):
-            misfit = None if isinstance(item, dict) else reader.misfit(item, parameters)
+            misfit = None if isinstance(item, dict) else view.misfit(item, parameters)
             causes |= dict.fromkeys([misfit] if misfit else [])
             if fatal or misfit:
                 asked.unscored.add((name, index))
@@ -47,7 +47,7 @@ def scored_request(request: PredictRequest, verifiers: Mapping[str, Verifier], c
                 f"This request departs from the recipe of the verifier {name}, so its scores may mislead: {cause}. "
                 + shown
             )
-        elif reader.verifier.trained_on == "generated answers" and any(
+        elif view.verifier.trained_on == "generated answers" and any(
             isinstance(answer, str) for answer in parameters.answers or ()
         ):
             asked.warnings.append(
@@ -56,7 +56,7 @@ def scored_request(request: PredictRequest, verifiers: Mapping[str, Verifier], c
     return asked
 
 
-class _Reader:
+class _RecipeView:
     """One verifier's view of a request."""
 
     def __init__(self, verifier: Verifier, parameters: Parameters, codec: TextCodec) -> None:

@@ -25,10 +25,10 @@ from .call import Call, Outlets, PlainCall
 from .deciding import DecidingCall
 from .limits import bytes_to_start, check_limits
 from .model import open_model
-from .planning import Plan, verifier_field
+from .planning import RequestPlan, verifier_field
 from .results import Extras
 from .scored import scored_request
-from .terms import Asked, rewritten, settle_terms
+from .terms import PreparedRequest, rewritten, settle_terms
 
 
 class Service:
@@ -175,9 +175,9 @@ class Service:
         names = filter(None, dict.fromkeys([parameters.verifier, *parameters.verifiers]))
         verifiers = {name: self._verifier(name, verifier_field(parameters, name)) for name in names}
 
-        def planned(asked: Asked) -> tuple[Plan, int]:
+        def planned(asked: PreparedRequest) -> tuple[RequestPlan, int]:
             check_limits(asked.request, settings, self.width)
-            plan = Plan(asked, verifiers, extras, self.text, self._facts, share, check_caller)
+            plan = RequestPlan(asked, verifiers, extras, self.text, self._facts, share, check_caller)
             return plan, bytes_to_start(plan, settings)
 
         is_recorded = parameters.decides or (
@@ -195,7 +195,7 @@ class Service:
         asked.warnings += compared.warnings
         asked.unscored = compared.unscored
 
-        def with_answers(answers: list[str]) -> Plan:
+        def with_answers(answers: list[str]) -> RequestPlan:
             answered = asked.request.parameters.model_copy(update={"answers": answers})
             asked.request = rewritten(asked.request, list(asked.request.items), answered)
             plan, size = planned(asked)

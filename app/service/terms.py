@@ -17,7 +17,7 @@ from .questions import Unwrapper, as_input, is_token_ids, naming, plain
 
 
 @dataclass
-class Asked:
+class PreparedRequest:
     """A request as the model will get it."""
 
     given: PredictRequest
@@ -34,7 +34,7 @@ class Asked:
 class Terms:
     """Of a request in answer or check mode. They are fixed at its start, so a new version cannot disturb it."""
 
-    asked: Asked
+    asked: PreparedRequest
     verifier: Verifier
     policy: Policy
     questions: list[Question]
@@ -93,7 +93,7 @@ def settle_terms(
         parameters = parameters.model_copy(update={"n": 1})
 
     questions, inputs = _questions(request, verifier, mode)
-    asked = Asked(request, rewritten(request, inputs, parameters))
+    asked = PreparedRequest(request, rewritten(request, inputs, parameters))
     # With no accuracy, how much is spent on a question is the caller's choice.
     if causes := "; ".join(str(each) for each in found if each.name not in ("n", *PruneOptions.model_fields)):
         asked.warnings.append(f"This request departs from the recipe of {name}, so confidence may mislead: {causes}.")

@@ -17,7 +17,7 @@ from lasttoken.core.errors import Cancelled, Overloaded, TooLarge
 from lasttoken.core.strict import parse
 from lasttoken.service.budget import SMALL_BYTES, Budget, Share
 from lasttoken.service.results import Extras
-from lasttoken.service.run import Run
+from lasttoken.service.run import EngineRun
 from lasttoken.verifier.recipe import Recipe
 from tests.server.serving import wait_until
 from tests.support.models import save_tiny
@@ -143,7 +143,7 @@ def test_random_requests_never_pass_the_limit_and_all_start():
 
 
 def test_a_fault_while_rows_are_gathered_fails_the_request_and_frees_its_place(service, monkeypatch):
-    monkeypatch.setattr(Run, "_take", lambda *_: 1 / 0)
+    monkeypatch.setattr(EngineRun, "_take", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ask(service, "Hi", max_new_tokens=200, ignore_eos=True)
 
