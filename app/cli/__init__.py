@@ -1,6 +1,8 @@
 """The commands. Each one's module is imported only when it is called, or when all are listed."""
 
+import sys
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Any
 
 import typer
@@ -53,6 +55,8 @@ def _commands() -> None:
 
 def main() -> None:
     prepare_threads()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     try:
         app(prog_name="lasttoken")
     except LasttokenError as error:
