@@ -14,6 +14,7 @@ from lasttoken.api.options import Conditions
 from lasttoken.api.request import PredictRequest
 from lasttoken.core.errors import Cancelled, InvalidInput
 from lasttoken.core.strict import parse
+from lasttoken.service import run
 from lasttoken.verifier.heads import Familiarity
 from lasttoken.verifier.recipe import Recipe
 from lasttoken.verifier.verifier import WEIGHTS
@@ -260,6 +261,20 @@ def test_fields_and_conversations_are_rendered_as_the_recipe_says(client, servic
     turns = [SYSTEM, {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
     by_hand = service.text.render([*turns, {"role": "user", "content": "Q: Who?\nA:"}], True)
     assert prompt([*turns, {"role": "user", "content": "Who?"}], "talking") == by_hand
+
+
+@pytest.mark.parametrize("asked", ["Where?\nA. Rome\nB. Paris", {"question": "Where?", "choices": ["Rome", "Paris"]}])
+def test_a_choice_is_one_vote_however_it_is_written(service, quiz, monkeypatch, asked):
+    texts, read = iter(["Rome", "B", "B. Paris", "The answer is B"]), run.read_row
+
+    def written(*given):
+        row = replace(read(*given), text=next(texts), finish_reason="eos_token", answer_start=0)
+        return replace(row, score=0.9 if row.text == "Rome" else 0.4)
+
+    monkeypatch.setattr(run, "read_row", written)
+    choosing = replace(quiz, recipe=RECIPE.model_copy(update={"from_rows": ["choices"]}))
+    choosing.save(service.settings.data_dir / "verifiers" / "choosing")
+    assert ask(service, asked, mode="answer", verifier="choosing")["answer"] == ["B"]
 
 
 def test_an_accuracy_is_neither_offered_nor_served_in_another_precision(http, client):
