@@ -69,6 +69,12 @@ def _why_no_card() -> str:
 _say_once = cache(logger.warning)
 
 
+def check_fit(weight_bytes: int) -> None:
+    if weight_bytes > (free := free_bytes("cpu")):
+        sizes = f"its weights need {weight_bytes / 1e9:.1f} GB more, and {free / 1e9:.1f} are free"
+        raise MemoryError(f"it does not fit: {sizes}")
+
+
 def free_bytes(device: str) -> int:
     if device.startswith("cuda"):
         torch.cuda.empty_cache()

@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_files
 from ..core.errors import LoadFailed, one_line
 from .adapter import CONFIG as ADAPTER_CONFIG
 from .adapter import Adapter, find
-from .hardware import card_for, fastest_cpu_dtype, free_bytes, usable_device
+from .hardware import card_for, check_fit, fastest_cpu_dtype, usable_device
 from .weights import mapped_tensors, widened_on_use
 
 _TOWERS = {"vision_tower", "vision_model", "visual", "audio_tower"}  # of a multimodal wrapper; text never reaches them
@@ -113,7 +113,10 @@ class Checkpoint:
             if device == "cpu" and not quantized:
                 dtype = fastest_cpu_dtype() if dtype == "auto" else dtype
                 outline = self._outline()
-                self._check_fit(outline, dtype)
+                stays_narrow = self.config.dtype == torch.bfloat16 and not (
+                    self.adapter or self._source.trust_remote_code
+                )
+                check_fit(outline.num_parameters() * (torch.bfloat16 if stays_narrow else dtype).itemsize)
                 tensors = {} if self._source.trust_remote_code else self.tensors()
             if tensors:
                 if dtype == torch.float32 and not self.adapter:
@@ -182,11 +185,6 @@ class Checkpoint:
             return stored
         stated = self.config.dtype or self.config.get_text_config(decoder=True).dtype or torch.float32
         return self._outline().num_parameters() * (stated if dtype == "auto" else dtype).itemsize
-
-    def _check_fit(self, outline: Any, dtype: torch.dtype) -> None:
-        needed, free = outline.num_parameters() * dtype.itemsize, free_bytes("cpu")
-        if needed > free:
-            raise MemoryError(f"it does not fit: its weights take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} are free")
 
     def _check_placement(self, places: set[int | str]) -> None:
         if "disk" in places:

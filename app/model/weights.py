@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 from torch.utils._pytree import tree_map_only
 
+from .hardware import check_fit
+
 _WIDENED_AT_ONCE = 2**19  # values: they stay in a core's cache until they are multiplied
 
 
@@ -89,6 +91,8 @@ def as_stored(tensor: Tensor) -> Tensor:
 
 def widen(model: nn.Module) -> None:
     """For the weights that torch's own products will read at every step."""
+    if added := sum(each.nbytes - as_stored(each).nbytes for each in model.parameters()):
+        check_fit(added)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if isinstance(parameter, Widened):

@@ -17,7 +17,7 @@ from lasttoken.deploy.hosted import HostedHandler
 ECHO = """
 import os, threading
 from importlib import metadata, util
-from .errors import TooLarge, Unavailable
+from ..core.errors import TooLarge, Unavailable
 
 class EndpointHandler:
     def __init__(self, path):
@@ -44,7 +44,7 @@ class EndpointHandler:
 def handler_class(tmp_path, monkeypatch):
     """It needs a torch that the host lacks, and that pip finds only in a local folder."""
     package = shutil.copytree(Path(lasttoken.__file__).parent, tmp_path / "lasttoken")
-    (package / "endpoint.py").write_text(ECHO)
+    (package / "deploy" / "endpoint.py").write_text(ECHO)
     with zipfile.ZipFile(tmp_path / "torch-0.1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("torch-0.1.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 0.1\n")
         wheel.writestr("torch-0.1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")

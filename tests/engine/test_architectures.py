@@ -47,7 +47,7 @@ def test_on_the_stock_runner(model_type, way, tmp_path):
         assert largest_error(service, model) <= TOLERANCE
 
 
-@pytest.mark.parametrize("settings", [{}, {"compiled": False}, {"runner": "stock"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"kernels": "torch"}, {"runner": "stock"}], ids=str)
 @pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
 def test_a_key_that_the_forward_ignores_changes_nothing(key, settings, tmp_path):
     model, config = save_architecture(tmp_path, "llama"), tmp_path / "config.json"

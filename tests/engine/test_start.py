@@ -1,5 +1,6 @@
 """A check is remembered for exactly one model, and weights take memory only while they are used."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,8 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lasttoken.core.errors import LoadFailed
 from lasttoken.engine.local.runners import choice, lean
-from lasttoken.model import notes
+from lasttoken.model import hardware, notes
 from lasttoken.model.hardware import cpu_has
 from lasttoken.model.loading import Checkpoint, ModelSource
 from lasttoken.model.weights import Widened, as_stored, mapped_tensors, widened_on_use
@@ -109,6 +111,19 @@ def test_float32_rounds_nothing_and_widens_no_matrix_at_load(name, kernels, tmp_
     for weight in (model.model.embed_tokens.weight, model.lm_head.weight):
         assert (weight.dtype, as_stored(weight).dtype) == (torch.float32, torch.bfloat16)
     assert_exact_states(answer(path, kernels=kernels), Stock.of(path))
+
+
+def test_float32_needs_room_only_for_what_it_widens(tmp_path, monkeypatch):
+    path = narrow(save_tiny(tmp_path, "llama"))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    size = (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: size)
+    assert answer(path)["kernels"] == "lean"
+    free = iter([size])  # and none once it has loaded
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: next(free, 0))
+    with pytest.raises(LoadFailed, match="does not fit"):
+        answer(path, runner="stock")
 
 
 def test_a_write_to_a_narrow_matrix_is_kept():
