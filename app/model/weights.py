@@ -58,7 +58,7 @@ class Widened(Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (linear, embedding) and len(args) > 1 and isinstance(args[1], cls):
-            inputs, weight, *others = args[0], as_stored(args[1]), *args[2:]
+            inputs, weight, others = args[0], as_stored(args[1]), args[2:]
             if func is embedding:
                 return embedding(inputs, weight, *others, **(kwargs or {})).float()
             parts = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
