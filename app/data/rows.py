@@ -99,7 +99,8 @@ class Rows:
         )
 
     def _fields(self, record: Record, kind: Kind) -> dict[str, str]:
-        telling: list[Column] = ["label", "answers", "spans", "unanswerable", *(["answer"] if kind != "text" else [])]
+        telling: list[Column] = ["label", "answers", "spans", "unanswerable"]
+        telling += ["answer"] if kind != "text" else []
         fields = {}
         for name in self.template.fields:
             is_mapped = name == "context" and self._dataset.columns.get("context")

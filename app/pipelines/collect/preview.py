@@ -28,7 +28,7 @@ def preview(examples: Examples, context: Context) -> list[dict[str, Any]]:
             "unanswerable": example.references == [] or None,
             "answer": example.answer,
             "label": example.label,
-            "marked": example.spans and [(example.answer or "")[each.start : each.end] for each in example.spans],
+            "marked": [(example.answer or "")[each.start : each.end] for each in example.spans or ()] or None,
         }
         shown.append({name: value for name, value in entry.items() if value is not None})
     return shown
