@@ -7,7 +7,9 @@ import pytest
 
 from lasttoken import Verifier, evaluate_verifier
 from lasttoken.evaluation import metrics, report
+from tests.server.console.conftest import QUIET
 from tests.support.quizzes import train, write_quiz
+from tests.support.upstreams import mock_upstream
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -106,3 +108,30 @@ def test_training_questions_are_known_under_another_name(data_dir, trained):
     assert told["seen"] == splits["train"]["samples"] + splits["validation"]["samples"]
     assert told["right"] == splits["test"]["right"] + splits["calibration"]["right"]
     assert "their questions trained a verifier" in told["findings"][0]
+
+
+def test_a_fallback_is_asked_and_graded_for_the_whole_systems_accuracy(data_dir):
+    store = write_quiz(data_dir / "routed", range(2000, 2100), seed=2)
+    with mock_upstream(lambda body: "Right" if int(body["messages"][0]["content"][12:16]) % 2 else "no") as mock:
+        told = evaluate_verifier(
+            store=store, verifiers="quiz", data_dir=data_dir, fallback="big", upstream=[mock.entry("big")]
+        )
+    assert told.report["fallback"]["accuracy"] == 0.5 and len(mock.requests) == 100
+    level = next(each for each in told.report["transfer"]["quiz"]["levels"] if each["accuracy"] == 0.7)
+    own, rival = level["served"], level["logprobs"]
+    assert own["coverage"] == rival["coverage"] and own["with_fallback"] > rival["with_fallback"] + 0.1
+    assert own["with_fallback"] == pytest.approx(own["coverage"] * own["right"] + (1 - own["coverage"]) / 2, abs=0.08)
+    assert "Sent on to big" in told.outputs[1].read_text()
+
+
+def test_the_first_table_shows_its_numbers_on_a_phone(trained):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("This needs chromium on PATH")
+    with playwright.sync_playwright() as running:
+        page = running.chromium.launch(executable_path=chromium, args=QUIET).new_page(viewport={"width": 360, "height": 700})
+        page.set_content(trained[1])
+        for cell in page.locator("table").first.locator("tr.own td").all()[:3]:
+            box = cell.bounding_box()
+            assert box["x"] + box["width"] <= 360
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
