@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..store.sample import Sample
 from ..store.states import StateStore
-from .answer_mode import OWN, RIVAL, Answering, Level
+from .answer_mode import OWN, Answering, Level
 from .levels import Served
 from .metrics import Figure
 from .report import VerifierReport
@@ -29,7 +29,7 @@ def right_means(samples: Sequence[Sample], stores: Sequence[StateStore]) -> str:
     settings = stores[0].manifest.settings
     teacher, function = settings.get("references_from"), settings.get("grading_function")
     against = f"{teacher}'s answer" if teacher else "a reference"
-    rule = f"the function {function}" if function else f"the grading {settings.get('grading', 'contains')}"
+    rule = f"the function {function}" if function else f"the grading `{settings.get('grading', 'contains')}`"
     meanings = {
         "rule": f"agrees with {against} by {rule}",
         "model": f"agrees with {against} by {rule}",
@@ -79,7 +79,8 @@ def _of_scores(report: VerifierReport) -> str:
 def _of_decisions(report: VerifierReport, answering: Answering) -> str:
     is_check, confidence = report.verifier["mode"] == "check", answering.confidence
     sentences = [] if is_check else [_of_accuracy(answering)]
-    own, rival = confidence[OWN].auroc, confidence["greedy" if "greedy" in confidence else RIVAL].auroc
+    rivals = (each.auroc for name, each in confidence.items() if name != OWN and each.auroc)
+    own, rival = confidence[OWN].auroc, max(rivals, key=lambda each: each.value, default=None)
     if own and rival:
         whose = "Check mode's" if is_check else "Its"
         sentences.append(
@@ -166,6 +167,10 @@ def _findings(report: VerifierReport) -> Iterator[str]:
         leads |= {f"{name} on the served confidence's AUROC": each.lead for name, each in answering.confidence.items()}
         rivals = [name for name in answering.picks if name not in ("best_of_n", "weighted_vote") and answering.n > 1]
         leads |= {f"{name} in answer mode": answering.picks[name].lead for name in rivals}
+        # These spend more, or see only part of the blend, so that a tie with them is no news.
+        others = {f"{name} in answer mode": each.lead for name, each in answering.picks.items()}
+        others |= {f"{name} on the AUROC of its state alone": each.lead for name, each in report.baselines.items()}
+        leads |= {name: lead for name, lead in others.items() if lead and lead.high < 0}
     else:  # the score alone is what a request gets
         leads |= {f"{name} on AUROC": each.lead for name, each in report.baselines.items()}
     if best := report.best_of_n:

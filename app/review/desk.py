@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -176,7 +177,10 @@ class Desk:
 
     def _versions(self, name: str) -> list[Verifier]:
         live = self._verifiers.get(name)
-        others = (self._verifiers.get(name, number) for number in self._verifiers.versions(name).numbers())
+        others = []
+        for number in self._verifiers.versions(name).numbers():
+            with suppress(InvalidInput):  # a damaged one serves nothing, and must not block the rest
+                others.append(self._verifiers.get(name, number))
         return list({each.digest: each for each in (*others, live)}.values())
 
     def _subject(self, name: str, accuracy: float, version: int | None) -> tuple[float, Verifier]:

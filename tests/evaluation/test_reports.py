@@ -49,7 +49,7 @@ def test_it_opens_with_the_verdict_the_next_step_and_the_served_figure(trained):
     served = whole["answering"]["confidence"]["answer_mode"]["auroc"]
     assert list(whole)[:3] == ["verdict", "next_step", "findings"]
     assert whole["verdict"].startswith("Answer mode beats the greedy answer") and f"{served:.3f}" in whole["verdict"]
-    assert whole["verdict"].endswith("right if it agrees with a reference by the grading contains.")
+    assert whole["verdict"].endswith("right if it agrees with a reference by the grading `contains`.")
     assert '"verifier": "quiz", "accuracy": 0.' in whole["next_step"]
     assert page.index("Answer mode beats") < page.index("Next:") < page.index("The confidence that is served")
     assert len(found := list(figures(whole))) > 50 and all(low <= value <= high for value, low, high in found)

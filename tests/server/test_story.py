@@ -16,14 +16,14 @@ from tests.support.servers import serve
 from tests.support.upstreams import mock_upstream
 
 GUESSES = [" red", " green", " blue", " black", " white", " brown"]
-ANSWERS = {" cats": [" fur"], " stars": GUESSES, " fish": [" legs"]}
-BEFORE, AFTER = {" cats": 60, " stars": 37, " fish": 3}, {" cats": 45, " stars": 10, " fish": 45}
+ANSWERS = {" cats": [" fur"], " stars": GUESSES, " dogs fish": [" legs"]}
+BEFORE, AFTER = {" cats": 40, " stars": 35, " dogs": 25}, {" cats": 45, " stars": 10, " fish": 45}
 LEVEL = {"accuracy": 0.8}
 NUMBERS = itertools.count(1000)
 
 
 def save_model(folder):
-    """A real Llama that is right about cats, guesses about stars, and is sure and wrong about fish.
+    """A real Llama that is right about cats and dogs, guesses about stars, and takes fish for dogs.
 
     Its next token follows from the last one. Attention copies the mean of all tokens to axes that only a state shows.
     """
@@ -51,8 +51,8 @@ def save_model(folder):
     return folder
 
 
-def is_right(answer):
-    return int(answer.strip() == "fur")
+def is_right(question, answer):
+    return int((question.split()[-1], answer.strip()) in {("cats", "fur"), ("dogs", "legs")})
 
 
 def ask(client, model, mix, count):
@@ -61,10 +61,11 @@ def ask(client, model, mix, count):
     questions = [f"Question {next(NUMBERS)} about{topic}" for topic in topics]
 
     def one(question):
-        return client.chat.completions.create(model=model, messages=[{"role": "user", "content": question}])
+        reply = client.chat.completions.create(model=model, messages=[{"role": "user", "content": question}])
+        return reply.choices[0].model_copy(update={"label": is_right(question, reply.choices[0].message.content)})
 
     with ThreadPoolExecutor(8) as threads:
-        return [each.choices[0] for each in threads.map(one, questions)]
+        return list(threads.map(one, questions))
 
 
 def train(admin, store, **settings):
@@ -81,8 +82,8 @@ def review(admin, until):
     """As a person would, a page at a time."""
     now, labels = admin.get("/review/pets", params=LEVEL).raise_for_status().json(), 0
     while not until(now):
-        assert now["items"], now
-        marks = {each["answer_id"]: is_right(each["answer"]) for each in now["items"]}
+        assert now["items"], now["message"]
+        marks = {each["answer_id"]: is_right(each["question"], each["answer"]) for each in now["items"]}
         now = admin.post("/review/pets", params=LEVEL, json={"labels": marks}).raise_for_status().json()
         labels += len(marks)
     return now, labels
@@ -114,7 +115,7 @@ def test_record_train_review_serve_withdraw_retrain_and_promote(server):
         return choices
 
     def accuracy(choices):
-        given = [is_right(each.message.content) for each in choices if each.reason is None]
+        given = [each.label for each in choices if each.reason is None]
         return sum(given) / len(given), len(given) / len(choices)
 
     send("plain", BEFORE, 400)
@@ -129,7 +130,7 @@ def test_record_train_review_serve_withdraw_retrain_and_promote(server):
     choices = send(promised, AFTER, 200)
     assert accuracy(choices)[0] < 0.7
     for each in (each for each in choices if each.reason is None):
-        thumb = {"answer_id": each.answer_id, "label": is_right(each.message.content)}
+        thumb = {"answer_id": each.answer_id, "label": each.label}
         http.post("/feedback", json=thumb).raise_for_status()
     assert described()["audit"][0]["state"] != "broken"
     review(admin, lambda now: now["withdrawn"])
