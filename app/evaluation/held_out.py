@@ -12,6 +12,7 @@ FILE = "held_out.jsonl"
 
 
 class HeldOut(BaseModel):
+    item: str | None = None  # the id of its row, which for traffic is an answer's
     question: Question
     answer: str
     confidence: float

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..answer.arrays import Array
-from ..verifier.fit.targets import Targets, _losses
+from ..verifier.fit.targets import Targets, row_losses
 from ..verifier.probes import Readout
 from ..verifier.verifier import Verifier
 from .metrics import Bootstrap, Figure, plain, share_of
@@ -54,7 +54,7 @@ def evaluate_probe(name: str, data: Targets, verifier: Verifier, losses: Mapping
     def mean(values: Array) -> Array:
         return bootstrap.measure(share_of(values))
 
-    loss = mean(_losses(head, states, targets))
+    loss = mean(row_losses(head, states, targets))
     if head.classes:
         measure, rival = "accuracy", "the commonest class"
         own = bootstrap.share(np.array(head.classes, object)[head.outputs(states).argmax(1)] == targets)

@@ -67,7 +67,11 @@ class VerifierReport:
     def quality(self) -> dict[str, Any]:
         """What the verifier's own file keeps."""
         whole = plain(self)
-        scores = {name: each for name, each in (whole["test"] or {}).items() if name.startswith(("auroc", "ece", "unfamiliar"))}
+        scores = {
+            name: each
+            for name, each in (whole["test"] or {}).items()
+            if name.startswith(("auroc", "ece", "unfamiliar"))
+        }
         answers = whole["answering"] and _only(whole["answering"], "questions", "n", "confidence", "picks", "levels")
         return (
             _only(whole, "verdict", "next_step", "right_means")

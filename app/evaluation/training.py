@@ -114,7 +114,12 @@ def _held_out(data: LabelledStates, verifier: Verifier) -> list[HeldOut]:
     outcomes = replay(verifier.policy, episodes)
     assert outcomes.leader is not None
     return [
-        HeldOut(question=asked.answers[0].asked, answer=episode.candidates[leader].text, confidence=confidence)
+        HeldOut(
+            item=asked.answers[0].item,
+            question=asked.answers[0].asked,
+            answer=episode.candidates[leader].text,
+            confidence=confidence,
+        )
         for asked, episode, leader, confidence in zip(
             questions, episodes, outcomes.leader, outcomes.confidence, strict=True
         )

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
-from scipy.stats import binom
 
-from .betting import Finding, State, audit, lower_bound
+from .betting import Finding, State, audit, fall_begins, lower_bound
 from .traffic import DAY, HOUR
 
 IN_USE_DAYS = 7
@@ -58,6 +57,12 @@ class Draws:
         gap = next((at for at, row in enumerate(rows) if not row["source"]), len(rows))
         return audit([row["label"] for row in rows[:gap]], self.level)
 
+    def changed_at(self) -> float:
+        """Of a broken audit: about when the answers got worse. The earliest few may be from before, by chance."""
+        rows = self._rows()[: self.finding().labelled]
+        times = sorted(row["time"] for row in rows[fall_begins([row["label"] for row in rows], self.level) :])
+        return float(times[len(times) // 10])
+
     def pending(self, count: int) -> list[str]:
         """Answers since the last draw come first, so that a long past does not thin out a recent change."""
         key = (self.digest, self.level, self.since)
@@ -82,7 +87,7 @@ class Draws:
 
     def _rows(self) -> list[sqlite3.Row]:
         return self.database.execute(
-            "SELECT id, newest, label, source FROM draws LEFT JOIN labels USING (id) "
+            "SELECT id, time, newest, label, source FROM draws LEFT JOIN labels USING (id) "
             "WHERE digest = ? AND level = ? AND since = ? AND (source NOT NULL OR id IN (SELECT id FROM answers)) "
             "ORDER BY number",
             (self.digest, self.level, self.since),
@@ -97,12 +102,14 @@ def levels_in_use(database: sqlite3.Connection, digests: Sequence[str]) -> list[
 
 def unfamiliar(database: sqlite3.Connection, digest: str, usual: float) -> Unfamiliar:
     """It is rising when it is clearly above twice the usual share. That needs no label."""
+    from scipy.special import bdtrc  # slow to import, and a server's start would wait
+
     asked = flagged = 0
     hours = "SELECT sum(asked), sum(unfamiliar) FROM counts WHERE digest = ? GROUP BY hour ORDER BY hour DESC LIMIT ?"
     for more, more_flagged in database.execute(hours, (digest, _RECENT)).fetchall():
         if asked < _RECENT:
             asked, flagged = asked + more, flagged + more_flagged
-    rising = binom.sf(flagged - 1, asked, min(1, max(_LEAST_RISE, 2 * usual))) < _SURPRISE
+    rising = flagged and bdtrc(flagged - 1, asked, min(1, max(_LEAST_RISE, 2 * usual))) < _SURPRISE
     return Unfamiliar(questions=asked, share=flagged / max(1, asked), usual=usual, rising=bool(rising))
 
 

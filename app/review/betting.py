@@ -41,6 +41,12 @@ def audit(labels: Sequence[int | None], level: float) -> Finding:
     return Finding("holds" if wealth.sum() >= 1 / RISK else "unknown", len(labels), list(labels).count(1))
 
 
+def fall_begins(labels: Sequence[int | None], level: float) -> int:
+    """The place from which the labels look most like a fall."""
+    gains = [np.log(_ratio(label == 0, level, _FALLS[0][1])) for label in labels]
+    return int(np.cumsum(gains[::-1])[::-1].argmax())
+
+
 def lower_bound(right: int, labelled: int) -> float:
     """On the accuracy so far, valid at all times together with 90% confidence."""
     rise, stakes = _RISES

@@ -32,6 +32,7 @@ class Withdrawal(BaseModel):
 
     accuracy: float
     audit: float = Field(description="When the certificate that was audited was given; 0 for a calibration.")
+    changed: float = Field(description="About when the answers got worse.")
     time: float
 
 
@@ -107,6 +108,10 @@ class Certificates:
 
     def promises(self, name: str, verifier: Verifier) -> Promises:
         return self._read(name).versions.get(verifier.digest) or Promises()
+
+    def changed_at(self, name: str) -> float:
+        """When traffic last changed enough to break a level, of any version; 0 if it never has."""
+        return max((each.changed for own in self._read(name).versions.values() for each in own.withdrawn), default=0)
 
     def save(self, name: str, verifier: Verifier, promises: Promises) -> None:
         """One writer at a time, which the desk's transaction ensures."""

@@ -78,7 +78,8 @@ class Desk:
         """`widen` reviews a level that is on offer only through a higher one's certificate."""
         level, verifier = self._subject(name, accuracy, version)
         with self.traffic.opened(to_write=True) as database:
-            pool = Pool(database, verifier, self._verifiers.folder_of(name, verifier.version))
+            folder = self._verifiers.folder_of(name, verifier.version)
+            pool = Pool(database, verifier, folder, self._certificates.changed_at(name))
             promises = self._certificates.promises(name, verifier)
             threshold, since = promises.source(verifier, level) or (None, None)
             is_own = since == 0 or any(each.accuracy == level and each.time == since for each in promises.certified)
@@ -227,10 +228,11 @@ class Desk:
         promises, now = before.model_copy(deep=True), time.time()
         audited = database.execute("SELECT DISTINCT level, since FROM draws WHERE digest = ?", (verifier.digest,))
         for level, since in audited.fetchall():
-            is_broken = Draws(database, verifier.digest, level, since).finding().state == "broken"
+            draws = Draws(database, verifier.digest, level, since)
+            is_broken = draws.finding().state == "broken"
             known = [each for each in promises.withdrawn if (each.accuracy, each.audit) == (level, since)]
             if is_broken and not known:
-                promises.withdrawn.append(Withdrawal(accuracy=level, audit=since, time=now))
+                promises.withdrawn.append(Withdrawal(accuracy=level, audit=since, changed=draws.changed_at(), time=now))
             elif known and not is_broken:
                 promises.withdrawn.remove(known[0])
         for (level,) in database.execute("SELECT level FROM reviews WHERE digest = ?", (verifier.digest,)).fetchall():

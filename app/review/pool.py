@@ -16,6 +16,7 @@ from ..data.question import Question
 from ..evaluation.held_out import HeldOut, read_held_out
 from ..verifier.verifier import Verifier
 from .sequence import PILOT_SHARE, Entry
+from .traffic import ID_PREFIX
 
 MAX_RECORDS, MAX_POOL = 20_000, 10_000  # the newest records that are read, and the questions that are kept of them
 
@@ -42,16 +43,18 @@ class Pool:
     database: sqlite3.Connection
     verifier: Verifier
     folder: Path  # of that version
+    changed: float  # traffic from before then is unlike today's, and would flatter a new version
 
     def entries(self, since: float) -> list[Entry]:
         """One of each question, in an order that only its content decides. After a withdrawal, only newer traffic."""
         found: dict[str, tuple[str, float]] = {}
         for id, each in () if since else self._held_out.items():
-            found[each.question.likeness] = id, each.confidence
+            if not self._is_outdated(each):
+                found[each.question.likeness] = id, each.confidence
         rows = self.database.execute(
             "SELECT id, input, confidence, unfamiliar, reason FROM answers WHERE number IN (SELECT number FROM answers "
             "WHERE digest = ? AND time >= ? AND as_calibrated ORDER BY number DESC LIMIT ?) ORDER BY number",
-            (self.verifier.digest, since, MAX_RECORDS),
+            (self.verifier.digest, max(since, self.changed), MAX_RECORDS),
         )
         recorded: dict[str, tuple[str, float]] = {}
         for id, given, confidence, unfamiliar, reason in rows:
@@ -75,6 +78,12 @@ class Pool:
     @cached_property
     def _held_out(self) -> dict[str, HeldOut]:
         return {f"held_{self._hash(str(at)).hex()[:24]}": each for at, each in enumerate(read_held_out(self.folder))}
+
+    def _is_outdated(self, held: HeldOut) -> bool:
+        if not (self.changed and held.item and held.item.startswith(ID_PREFIX)):
+            return False
+        newer = "SELECT 1 FROM answers WHERE id = ? AND time >= ?"
+        return not self.database.execute(newer, (held.item, self.changed)).fetchone()
 
     def _question(self, given: str) -> Question:
         recipe = self.verifier.recipe

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, ndtri
-from scipy.stats import binom
 
 from ..answer.guarantee import RISK
 
@@ -123,6 +121,8 @@ def _thresholds(pilot: Sequence[Entry]) -> Array:
 @cache
 def _wrong_allowed(level: float, most: int) -> Array:
     """By count, the most wrong answers with which it passes; -1 where none can."""
+    from scipy.stats import binom  # slow to import, and a server's start would wait
+
     counts = np.arange(most + 1)
     wrong = binom.ppf(RISK, counts, 1 - level)
     return np.where(binom.cdf(wrong, counts, 1 - level) <= RISK, wrong, wrong - 1).astype(int)
@@ -130,6 +130,8 @@ def _wrong_allowed(level: float, most: int) -> Array:
 
 def _accuracy(curves: Array, ranks: Array) -> Array:
     """[curves, ranks]: the chance that an answer is right, by the share of answers that are surer than it."""
+    from scipy.special import expit, ndtri
+
     middle, slope, ceiling = curves.T[:, :, None]
     return np.asarray(ceiling * expit(middle - slope * ndtri(ranks.clip(1e-4, 1 - 1e-4))))
 

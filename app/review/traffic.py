@@ -21,6 +21,7 @@ from ..core.files import check_version
 
 FOLDER, FILE, VERSION = "traffic", "traffic.sqlite", 1
 HOUR, DAY = 3600, 86400
+ID_PREFIX = "ans_"
 _COUNTS_DAYS = 400
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS answers (
@@ -51,7 +52,7 @@ CREATE INDEX IF NOT EXISTS draws_by_audit ON draws (digest, level, since);
 
 def new_answer_id() -> str:
     """Unguessable, since it is all that feedback needs."""
-    return f"ans_{secrets.token_hex(12)}"
+    return f"{ID_PREFIX}{secrets.token_hex(12)}"
 
 
 def level_of(accuracy: float) -> float:

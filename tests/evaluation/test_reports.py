@@ -129,7 +129,9 @@ def test_the_first_table_shows_its_numbers_on_a_phone(trained):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("This needs chromium on PATH")
     with playwright.sync_playwright() as running:
-        page = running.chromium.launch(executable_path=chromium, args=QUIET).new_page(viewport={"width": 360, "height": 700})
+        page = running.chromium.launch(executable_path=chromium, args=QUIET).new_page(
+            viewport={"width": 360, "height": 700}
+        )
         page.set_content(trained[1])
         for cell in page.locator("table").first.locator("tr.own td").all()[:3]:
             box = cell.bounding_box()

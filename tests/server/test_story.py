@@ -127,7 +127,7 @@ def test_record_train_review_serve_withdraw_retrain_and_promote(server):
     review(admin, lambda now: now["audit"]["labelled"] >= 20)
     assert described()["version"] == 1 and described()["audit"][0]["state"] != "broken"
 
-    choices = send(promised, AFTER, 200)
+    choices = send(promised, AFTER, 150)
     assert accuracy(choices)[0] < 0.7
     for each in (each for each in choices if each.reason is None):
         thumb = {"answer_id": each.answer_id, "label": each.label}
@@ -136,7 +136,7 @@ def test_record_train_review_serve_withdraw_retrain_and_promote(server):
     review(admin, lambda now: now["withdrawn"])
     assert (described()["audit"][0]["state"], described()["accuracies"]) == ("broken", [])
     assert 'lasttoken_audit_state{accuracy="0.8",state="broken",verifier="pets"} 1' in http.get("/metrics").text
-    assert {each.reason for each in send(promised, AFTER, 100)} == {"withdrawn"}
+    assert {each.reason for each in send(promised, AFTER, 300)} == {"withdrawn"}
 
     train(admin, "second", traffic_of="pets")
     assert described()["version"] == 1

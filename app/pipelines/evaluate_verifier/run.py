@@ -25,6 +25,7 @@ from ...store.states import StateStore
 from ...upstream.client import upstream
 from ...verifier.fit.answered import AnsweredStates
 from ...verifier.fit.questions import Asked
+from ...verifier.fit.tokens import scores_at
 from ...verifier.verifier import Verifier
 from ...verifier.versions import FOLDER
 from ..context import Context, JobResult
@@ -40,7 +41,7 @@ def run(settings: EvaluateVerifierSettings, context: Context) -> JobResult:
     scores = {}
     for done, (name, verifier) in enumerate(verifiers.items()):
         context.progress(done, steps, "steps")
-        scores[name] = _scores(verifier, store)
+        scores[name] = _scores(verifier, data)
         context.warn(*_cautions(name, verifier, data))
 
     counted = unseen_rows(data, list(verifiers.values()))
@@ -91,11 +92,13 @@ def run(settings: EvaluateVerifierSettings, context: Context) -> JobResult:
     return JobResult(settings.output_paths(context.data_dir), report.summary())
 
 
-def _scores(verifier: Verifier, store: StateStore) -> Array:
+def _scores(verifier: Verifier, data: AnsweredStates) -> Array:
+    (store,), by_token = data.stores, verifier.running or verifier.checker
     layers = {*verifier.layers, *(verifier.running.layers if verifier.running else ())}.intersection(store.layers)
-    for layer, tokens in product(layers, {False, bool(verifier.running and store.manifest.every)}):
+    for layer, tokens in product(layers, {False, bool(by_token and store.manifest.every)}):
         store.verify(store.file(layer, tokens=tokens))
-    scores = verifier.score(store)
+    is_checked = verifier.checker and not verifier.running
+    scores = scores_at(verifier, data, np.arange(len(store))) if is_checked else verifier.score(store)
     if len(bad := [row for row in np.flatnonzero(~np.isfinite(scores)) if not store.samples[row].hit_cap]):
         raise InvalidInput(f"{store.path} has non-finite states in {len(bad)} rows, first in row {bad[0]}")
     return scores
