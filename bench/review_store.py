@@ -38,9 +38,8 @@ def main() -> None:
     level = next((each for each in full.quality["answering"]["levels"] if each["accuracy"] == LEVEL), {})
     print("Full labels:", json.dumps({key: level.get(key) for key in ("answer_mode", "logprob_policy")}))
     if full.guarantee.best >= LEVEL:
-        print(
-            f"  coverage of its calibration questions: {full.guarantee.cut(LEVEL).answered / full.guarantee.questions:.3f}"
-        )
+        answered = full.guarantee.cut(LEVEL).answered
+        print(f"  coverage of its calibration questions: {answered / full.guarantee.questions:.3f}")
 
     truth = {(each.asked.shown, each.answer.strip()): each.label == 1 for each in (*store, *store.greedy)}
     held = read_held_out(work / "verifiers/bare/versions/1")

@@ -18,6 +18,7 @@ from lasttoken.review.sheets import read_marks
 from lasttoken.review.traffic import Record, new_answer_id
 from lasttoken.verifier.versions import Versions
 from tests.support.quizzes import train, write_quiz
+from tests.support.stores import planted, write_store
 
 NUMBERS = itertools.count(10_000)
 
@@ -193,3 +194,16 @@ def test_the_command_certifies_through_a_spreadsheet_that_keeps_text_as_text(des
     sheet.write_text("answer_id,label\na,1\nb,perhaps\n")
     with pytest.raises(InvalidInput, match=r"line 3.*perhaps"):
         read_marks(sheet)
+
+
+def test_a_checker_of_made_examples_is_certified_on_real_answers_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "plots", lambda _: {})
+    samples, states, _ = planted(groups=400, n=1)
+    store = write_store(
+        tmp_path / "store", [each.model_copy(update={"label_source": "made"}) for each in samples], states
+    )
+    assert "learned from made examples" in train(store, tmp_path)["verdict"]
+    desk = Desk(tmp_path)
+    assert desk.review("quiz", 0.8).state == "needs_questions"
+    serve(desk, 300, right=0.97, accuracy=None)
+    assert label_all(desk)[0].state == "on_offer"
