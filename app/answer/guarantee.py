@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from ..core.errors import InvalidInput
 
 RISK = 0.1  # of a calibration that promises more than is true, at any of its levels
-TEST_RISK = 0.05  # of one level. The levels share their questions, so together they stay within RISK
+TEST_RISK = 0.05  # of one level. The levels share their questions, so together they fail about as often as RISK
 LEVELS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
 
 

@@ -9,6 +9,9 @@ from pydantic import BaseModel, field_validator
 from ..core.errors import InvalidInput
 from .signals import NAMES, Signals
 
+# The score is a calibrated chance already, so the penalty holds back what is added to it, and hardly the score itself.
+_SCORE_FREEDOM = 10
+
 
 class Line(BaseModel):
     weights: dict[str, float]
@@ -37,6 +40,7 @@ def fit_line(examples: Sequence[tuple[Signals, bool]], weight: float = 1, c: flo
     mean, scale = values.mean(0), values.std(0)
     varies = scale > 1e-9
     scale[~varies] = np.inf
+    scale /= [_SCORE_FREEDOM if name == "score" else 1 for name in names]
     # Half an example of each class at the mean keeps it defined where there is only one.
     standard = np.vstack([(values - mean) / scale, np.zeros((2, len(names)))])
     labels = [*(bool(label) for _, label in examples), False, True]
