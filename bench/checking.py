@@ -5,7 +5,8 @@
     lasttoken collect --input-file judged_evouna.jsonl --mode check --model MODEL --output evouna
     python -m bench.checking evouna evouna
 
-On RAGTruth every weight and threshold comes from the train split. Intervals are 95%, from resamples of questions.
+On RAGTruth, weights and thresholds come from the train split, unless a line says otherwise.
+Intervals are 95%, from resamples of questions.
 """
 
 import argparse
@@ -167,6 +168,11 @@ def ragtruth(store: StateStore, made: Path | None, entailed: int) -> None:
         return entailment(test, checked, best_cut(known, train), entailed)
     print(f"{len(train)} answers train, and {len(test)} test, of which {labels(test).mean():.3f} are right")
     report("ours", scores_of(checked), best_cut(known, train), test, [each.spans for each in checked])
+    # The train split has twice the test's share of wrong answers, so its threshold flags too many.
+    scores, half = scores_of(checked), np.unique([each.group for each in test], return_inverse=True)[1] % 2 == 0
+    cuts = [best_cut(scores[part], [test[row] for row in np.flatnonzero(part)]) for part in (half, ~half)]
+    crossed = flags(scores <= np.where(half, cuts[1], cuts[0]), test)
+    print(f"    with each half's threshold from the other half, F1 {interval(lambda rows: f1(crossed[rows]), test)}")
     rivals = {name: (scores, baselines(test)[name]) for name, scores in baselines(train).items()}
     for name, (earlier, scores) in rivals.items():
         cut = best_cut(earlier, train)
