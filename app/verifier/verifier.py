@@ -186,12 +186,3 @@ class Verifier(Scorer):
             for name in names
             if (value := getattr(self, name)) is not None
         }
-
-
-def __getattr__(name: str) -> Any:
-    """These have moved. It goes once their callers have switched."""
-    from . import scorer, versions
-
-    if name in ("FOLDER", "Verifiers", "check_name", "NO_RUNNING_HEAD"):
-        return getattr(scorer if name == "NO_RUNNING_HEAD" else versions, name)
-    raise AttributeError(name)

@@ -63,7 +63,8 @@ class Versions:
     def describe(self) -> list[dict[str, Any]]:
         live, described = self.live, []
         for number in self.numbers():
-            about = {"version": number, "live": number == live, "time": (self.path(number) / WEIGHTS).stat().st_mtime}
+            written = (self.path(number) / WEIGHTS).stat().st_mtime
+            about: dict[str, Any] = {"version": number, "live": number == live, "time": written}
             try:
                 whole = self.load(number).describe()
                 about |= {name: whole[name] for name in ("dtype", "mode", "accuracies", "quality")}

@@ -117,6 +117,3 @@ def row_losses(head: Readout, states: Array, targets: Array) -> Array:
         return np.square(outputs - targets.astype(float))
     chances = (outputs * (targets[:, None] == np.array(head.classes, object))).sum(1)
     return -np.log(np.maximum(chances, _LEAST_CHANCE))
-
-
-_losses = row_losses  # goes once evaluation has switched
