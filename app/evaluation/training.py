@@ -51,7 +51,7 @@ def evaluate(
         answering=answering(data, verifier, seed),
         test=None,
         best_of_n=None,
-        validation=selection and _choices(selection, by_tokens),
+        validation=_choices(selection, by_tokens) if selection else None,
         training=runs,
         alerts=[f"{head}, {alert}" for head, run in runs.items() if head in served for alert in run["alerts"]],
         held_out=_held_out(data, verifier) if data.weak else [],

@@ -38,7 +38,7 @@ class Transfer:
 
 def unseen_rows(data: AnsweredStates, verifiers: Sequence[Verifier]) -> Array:
     """Those of groups in which no question, nor a near copy of one, trained any of these verifiers."""
-    seen = np.any([each.seen.has(data.likenesses) for each in verifiers if each.seen] or [[False] * len(data.keys)], 0)
+    seen = np.any([each.seen.has(data.likenesses) for each in verifiers if each.seen], 0)
     known = {data.groups[row] for row in np.flatnonzero(seen)}
     return np.array([group not in known for group in data.groups])
 
@@ -58,7 +58,7 @@ def transfer(
 ) -> Transfer:
     quality = verifier.quality or {}
     before = Figure(quality["auroc"], *quality["auroc_interval"]) if "auroc" in quality else None
-    found = Transfer(_carries_over(before, rating.auroc), before and before.value)
+    found = Transfer(_carries_over(before, rating.auroc), before.value if before else None)
     if not (verifier.policy and verifier.mode):
         return found
     if (cause := _obstacle(verifier, data, questions)) or not trial:

@@ -162,7 +162,8 @@ def _next_step(report: VerifierReport) -> str:
 
 def _findings(report: VerifierReport) -> Iterator[str]:
     """Every comparison that the verifier did not clearly win, and whatever limits its use."""
-    answering, leads = report.answering, {}
+    answering = report.answering
+    leads: dict[str, Figure | None] = {}
     if answering:
         leads |= {f"{name} on the served confidence's AUROC": each.lead for name, each in answering.confidence.items()}
         rivals = [name for name in answering.picks if name not in ("best_of_n", "weighted_vote") and answering.n > 1]

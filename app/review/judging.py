@@ -15,7 +15,7 @@ def judge_items(desk: Desk, name: str, items: Sequence[Item], judge: str, settin
     attempts = [Attempt(each.answer, None, Question(each.question, each.fields, None, each.history)) for each in items]
     labels = Grader("judge", settings, judge=judge).label(attempts)
     marks: dict[str, Mark] = {
-        item.answer_id: "skip" if label.value is None else label.value
+        item.answer_id: label.value if label and label.value is not None else "skip"
         for item, label in zip(items, labels, strict=True)
     }
     desk.label(name, marks, f"judge {judge}")

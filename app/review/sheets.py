@@ -31,7 +31,7 @@ def read_marks(path: Path) -> dict[str, Mark]:
         try:
             id, cell = _cells(record)
             mark = "skip" if cell in ("skip", "?") else None if cell in ("none", "") else as_label(cell)
-            if cell and marks.setdefault(id, mark) != mark:  # type: ignore[arg-type]
+            if cell and marks.setdefault(id, mark) != mark:
                 raise InvalidInput(f"{id} has another label further up")
         except InvalidInput as error:
             raise InvalidInput(f"{record.where}: {error}") from None
