@@ -71,7 +71,7 @@ def test_openai(answer, point_at):
         history += stream.get_final_response().output
     assert history[-1].parsed_arguments == Add(a=2, b=3)
     history.append({"type": "function_call_output", "call_id": history[-1].call_id, "output": "5"})
-    assert OpenAI().responses.create(input=history, **ask).output_text == FIVE
+    assert OpenAI().responses.parse(input=history, **ask).output_text == FIVE
 
 
 def test_openai_agents(answer, point_at):
@@ -119,7 +119,7 @@ def test_pydantic_ai(answer, point_at, provider):
 def test_vercel_ai(answer):
     program = shutil.copy(Path(__file__).with_name("vercel.mjs"), os.environ["LASTTOKEN_TEST_NODE_DIR"])
     given = {"url": f"{URL}/v1", "toolsUrl": f"{TOOLS_URL}/v1", "question": QUESTION, "abstaining": ABSTAINING}
-    got = json.loads(subprocess.check_output(["node", program, json.dumps(given)], timeout=300))
+    got = json.loads(subprocess.check_output(["node", program, json.dumps(given)], timeout=300).splitlines()[-1])
     expected = {"answers": answer, "abstentions": ABSTENTION, "after_calls": FIVE, "calls": [2, 3]}
     assert got == {name: [value] * 2 for name, value in expected.items()}
 

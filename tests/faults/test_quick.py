@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from tests.faults.memory import ALLOWED_MB, measure
 from tests.faults.overload import flood
 from tests.faults.soak import soak
 from tests.support.servers import serve
@@ -23,3 +24,8 @@ def test_at_ten_times_the_queue_limit_the_excess_is_refused_and_the_rest_finishe
         statuses = Counter(status for status, _ in flood(server.url, 80, 80))
     assert set(statuses) == {200, 429}
     assert statuses[200] >= 8
+
+
+def test_unread_replies_and_large_bodies_stay_within_the_memory_limit():
+    peaks = [peak for _, _, peak, _, _ in measure("8 replies|with an emoji", "--dtype", "float32")]
+    assert len(peaks) == 3 and max(peaks) < ALLOWED_MB
