@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,13 +10,14 @@ from ..answer.horizon import Trace, best_of
 from ..training.guardrails import tally
 from ..verifier.fit.dataset import LabelledStates
 from ..verifier.fit.ranking import auroc
-from ..verifier.fit.running import Contest
-from ..verifier.fit.tokens import TokenStates
 from ..verifier.heads import Head
 from ..verifier.verifier import Verifier
 from .levels import FEW_ANSWERS
 from .metrics import Bootstrap, Figure, has_both, share_of
 from .ratings import Rater, Rating, behind
+
+if TYPE_CHECKING:
+    from ..verifier.fit.running import Contest
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,11 @@ class Tokens:
 
 
 def tokens_of(
-    data: LabelledStates, verifier: Verifier, contest: Contest, rater: Rater, own: Rating, seed: int
+    data: LabelledStates, verifier: Verifier, contest: "Contest", rater: Rater, own: Rating, seed: int
 ) -> Tokens:
     assert verifier.running and isinstance(verifier.head, Head)
+    from ..verifier.fit.tokens import TokenStates  # it needs torch, which evaluate-verifier does not
+
     tokens, test = TokenStates(data), data.test
     return Tokens(
         contest.final,

@@ -57,7 +57,8 @@ def test_traffic_is_trained_on_reviewed_by_keyboard_served_and_promoted(browser,
         now = label(page, "u")
         assert (page.locator("#review-question").inner_text(), now["labelled"]) == (first, 0)
         while now["state"] == "labelling":
-            now = label(page, "r" if is_right(page.locator("#review-answer").inner_text()) else "w")
+            shown = (page.locator(part).inner_text() for part in ("#review-question", "#review-answer"))
+            now = label(page, "r" if is_right(*shown) else "w")
         assert now["state"] == "on_offer" and now["labelled"] <= 200
 
         press(page, "Try pets in the playground")
