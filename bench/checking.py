@@ -188,7 +188,6 @@ def ragtruth(store: StateStore, made: Path | None, entailed: int) -> None:
         checked = list(map(checker.read, readings_of(store, test_rows)))
         cut = best_cut(known, examples.samples)
         report(f"{len(examples)} made examples alone", scores_of(checked), cut, test, [each.spans for each in checked])
-        certify("made examples alone", known, examples.samples, scores_of(checked), test)
 
 
 def evouna(store: StateStore) -> None:

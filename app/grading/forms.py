@@ -1,4 +1,4 @@
-"""An answer as grading and voting read it: two answers are the same when their forms are."""
+"""An answer as `contains`, `exact` and `number` read it: two answers are the same when their forms are."""
 
 import unicodedata
 from fractions import Fraction
@@ -7,10 +7,6 @@ from typing import Literal
 import regex
 
 Matching = Literal["contains", "exact", "number"]
-Grading = Matching
-
-_REASONING_START = regex.compile(r"<think(?:ing)?>|<reasoning>|\[THINK\]|<\|channel\|>analysis")
-_REASONING_END = regex.compile(r"</think(?:ing)?>|</reasoning>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 
 # A minus sign, unless it joins two things as in "2-3" or "B-52".
 _SIGN = r"(?:(?<![\w)])-)?"
@@ -24,12 +20,6 @@ THOUSANDS = regex.compile(r"(?<=\d)(?:,|\{,\})(?=\d{3}(?!\d))")
 _LATEX_FRACTION = regex.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _NUMBER = regex.compile(rf"{_SIGN}\p{{Sc}}?(?:\d+/[1-9]\d*|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
 _LONGEST_NUMBER = 1000
-
-
-def after_reasoning(text: str) -> str:
-    """Reasoning that was opened and never closed leaves no answer."""
-    answer = _REASONING_END.split(text)[-1]
-    return _REASONING_START.split(answer)[0]
 
 
 def normal_form(text: str, matching: Matching) -> str:

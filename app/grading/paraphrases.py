@@ -85,6 +85,8 @@ def _by_numbers(said: Said, opening: str, reference: str) -> Label | None:
         has_year = any(len(word) == 4 for word in dated & numerals(form))
         is_enough = has_year and dated <= wanted and not {"day", "date", "month", *NEGATIONS} & {*said.asked, *given}
         return by_rule(is_enough, f"gives the year of {shown}" if is_enough else f"gives another date than {shown}")
+    if own <= numerals(given) and len(wanted) == 1 and not numerals(form):
+        return by_rule(False, f"gives a number, and not {shown}")
     if own == numerals(form) and len(wanted) <= len(own) + 2 and not wanted & NEGATIONS:
         return by_rule(True, f"gives the number of {shown}")
     return None

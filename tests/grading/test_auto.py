@@ -35,6 +35,7 @@ PASSAGE = (
         ("Which is heavier, gold or iron?", "Gold is lighter than iron.", ["gold"], None),
         ("Which of Mars and Venus is larger?", "Venus is larger than Mars.", ["Venus"], 1),
         ("Who was king?", "Henry VII", ["Henry VIII"], 0),
+        ("What shape?", "6", ["ellipse"], 0),
         ("Where?", "Niger", ["Nigeria"], 0),
         ("Where?", "파리가 수도입니다", ["파리"], 1),
         ("When?", "In the 1920s", ["1920"], 0),
