@@ -81,7 +81,7 @@ def _targets(reading: Reading, is_right: bool, spans: Sequence[Span] | None, has
     starts, ends = reading.bounds.T
     if not spans:
         return None if has_marks and not is_right else np.full(len(ends), float(not is_right))
-    return np.any([(starts < span.end) & (ends > span.start) for span in spans], axis=0).astype(float)  # type: ignore[no-any-return]
+    return np.any([(starts < span.end) & (ends > span.start) for span in spans], axis=0).astype(float)
 
 
 def _fit_probe(answers: Sequence[_Taught], layer: int) -> tuple[Floats, list[Floats]]:

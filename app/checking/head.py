@@ -59,11 +59,11 @@ class Checker:
 
 
 def expit(logits: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits))  # type: ignore[no-any-return]
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 def linear(values: Any, weights: Floats) -> Floats:
-    return np.asarray(values, np.float64) @ weights[:-1] + weights[-1]  # type: ignore[no-any-return]
+    return np.asarray(values, np.float64) @ weights[:-1] + weights[-1]
 
 
 def pooled(logits: Floats, layout: Layout) -> dict[str, float]:
@@ -83,7 +83,7 @@ def spans_of(answer: str, layout: Layout, risks: Floats, above: float) -> list[M
             runs[-1].append(token)
         else:
             runs.append([token])
-    spans = []
+    spans: list[Marked] = []
     for run in runs:
         start, end = _whole_words(answer, int(layout.bounds[run[0], 0]), int(layout.bounds[run[-1], 1]))
         if spans and start < spans[-1]["end"]:

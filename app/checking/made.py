@@ -2,8 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import regex
 
@@ -20,7 +19,8 @@ _HEADING = regex.compile(r"^\W*(?:\w+ ?\d+ ?:|\d+[.)\]]?\s)\s*")  # as in "passa
 _OPENINGS = ("", "", "According to the passages: ", "Based on the information given, here is the answer.\n\n")
 
 
-class Made(NamedTuple):
+@dataclass(frozen=True)
+class Made:
     index: int  # of the question that it was made from
     question: Question  # whose passage may have lost some sentences
     answer: str
@@ -49,7 +49,7 @@ def made_answers(questions: Sequence[Question], seed: int = 0) -> Iterator[Made]
             shorter = shorter.replace(sentence, "")
         asked = _with_passage(question, passage, shorter)
         foreign = withheld + [each for each in chance.sample(pool, min(len(pool), 20)) if each not in passage]
-        made = {}
+        made: dict[str, list[Span]] = {}
         for pair in range(PAIRS):
             opening, parts = chance.choice(_OPENINGS), _chosen(kept, question.text, chance)
             made[opening + " ".join(parts)] = []

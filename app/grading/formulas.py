@@ -32,7 +32,7 @@ class _Process:
                 child = self._child = self._child or self._start()
                 assert child.stdin
                 child.stdin.write(json.dumps([reference, answer]).encode() + b"\n")
-                return json.loads(_line(child, SECONDS))  # type: ignore[no-any-return]
+                return json.loads(_line(child, SECONDS))
             except BaseException as error:
                 self._end()  # or its late reply would be taken for the next one's
                 if isinstance(error, BrokenPipeError | json.JSONDecodeError):

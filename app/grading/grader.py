@@ -47,7 +47,8 @@ class Grader:
         entailment_model: str | None = None,
         receipts: Path | None = None,
     ) -> None:
-        self.grading, self.settings, self.judge, self.receipts = grading, settings, judge, receipts
+        self.grading, self.settings, self.judge = grading, settings, judge
+        self.receipts: Path | None = receipts
         self.entailment_model = entailment_model  # a verifier's own, with which its votes were calibrated
         self._method = ByFunction(grading) if callable(grading) else _METHODS[grading](self)
 

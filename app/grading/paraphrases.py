@@ -116,18 +116,19 @@ def _opening(said: Said, reference_length: int) -> str:
 
 def _phrase(said: Said, opening: str, reference: str) -> str | None:
     """The answer proper: its stretch nearest to the reference, without the words that repeat the question."""
-    repeated, phrases = set(content(said.asked)) - set(words(reference)), []
+    repeated = set(content(said.asked)) - set(words(reference))
+    phrases: list[list[tuple[str, bool]]] = []  # each word, and whether it says anything
     for sentence in Said(opening, said.question).sentences:
         for part in (
             _NAME.findall(sentence) if is_a_name(reference) and names(sentence) else _PHRASE_END.split(sentence)
         ):
-            phrases.append(run := [])
+            phrases.append([])
             for token in part.split():
                 own = set(words(token)) - FILLERS - {"a", "an", "the"}
                 if own and own <= repeated:
-                    phrases.append(run := [])
-                elif own or run:
-                    run.append((token, bool(own)))
+                    phrases.append([])
+                elif own or phrases[-1]:
+                    phrases[-1].append((token, bool(own)))
     texts = []
     for run in filter(None, phrases):
         end = max(at for at, (_, says) in enumerate(run) if says)

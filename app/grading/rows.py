@@ -43,7 +43,7 @@ def grade(
             attempts.append(attempt_in(row, keys, grader))
         except InvalidInput as error:
             raise InvalidInput(f"rows[{number}]: {error}") from None
-    return [label and label.value for label in grader.label(attempts)]
+    return [label.value if label else None for label in grader.label(attempts)]
 
 
 def attempt_in(row: Mapping[str, Any], keys: AnswerKeys, grader: Grader) -> Attempt:
@@ -65,7 +65,7 @@ def attempt_in(row: Mapping[str, Any], keys: AnswerKeys, grader: Grader) -> Atte
     )
     choices = read_choices(listed) if (listed := first(["choices"])) else None
     question = replace(question, choices=choices, fields={name: str(cells[name]) for name in PASSAGES if name in cells})
-    references = None
+    references: list[str] | None = None
     if as_label(first(UNANSWERABLE) or 0) or nested(first(REFERENCES)) == []:
         references = []
     elif (value := first(REFERENCES)) is not None:

@@ -67,7 +67,9 @@ class Number(NamedTuple):
         pairs = [(self.value, other.value)]
         if self.is_share != other.is_share:
             pairs.append((self.value / 100, other.value) if self.is_share else (self.value, other.value / 100))
-        return any(a == b or (_repeats(a) != _repeats(b) and abs(a - b) * 10**5 < min(abs(a), 1)) for a, b in pairs)
+        return any(
+            a == b or (_repeats(a) != _repeats(b) and abs(a - b) * 10**5 < min(abs(a), Fraction(1))) for a, b in pairs
+        )
 
 
 def _repeats(value: Fraction) -> bool:
