@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit, ndtri
 
 from lasttoken.review.betting import audit
-from lasttoken.review.sequence import PILOT_SHARE, Array, Entry, Progress, progress
+from lasttoken.review.sequence import PILOT_SHARE, Array, Entry, ReviewProgress, progress
 
 LEVEL = 0.8
 Curve = Callable[[Array], Array]
@@ -29,7 +29,7 @@ CURVES: dict[str, Curve] = {
 _RANKS = (np.arange(10_000) + 0.5) / 10_000
 
 
-def reviewed(confidence: Array, right: Array, random: np.random.Generator, level: float = LEVEL) -> Progress:
+def reviewed(confidence: Array, right: Array, random: np.random.Generator, level: float = LEVEL) -> ReviewProgress:
     """To the end. Every threshold that a person could have stopped at is stricter than the last."""
     is_pilot = random.random(len(right)) < PILOT_SHARE
     pool = [Entry(str(at), float(confidence[at]), bool(is_pilot[at])) for at in random.permutation(len(right))]

@@ -17,7 +17,7 @@ from ..verifier.fit.deciding import guarantee_of
 from ..verifier.fit.episodes import episodes_of
 from ..verifier.fit.questions import lacks_label
 from ..verifier.verifier import Verifier
-from .best_of_n import Pick, majority_pick, top_pick
+from .best_of_n import PickFigures, majority_pick, top_pick
 from .levels import Served, Trial
 from .metrics import Bootstrap, has_both, numbered
 from .ratings import Kept, Rating, behind
@@ -54,7 +54,7 @@ class Answering:
     n: int
     unlabelled: dict[str, int]
     confidence: dict[str, Rating]  # of the answer that each rule gives. This is what is served
-    picks: dict[str, Pick]
+    picks: dict[str, PickFigures]
     best_accuracy: dict[str, float]
     levels: list[Level]
     by_coverage: dict[str, list[Kept]]
@@ -107,7 +107,7 @@ def answering(data: LabelledStates, verifier: Verifier, seed: int) -> Answering 
         },
         confidence={name: each if name == OWN else behind(rated[OWN], each) for name, each in rated.items()},
         picks={
-            name: Pick(right[name], None if name == OWN else right[OWN] - right[name], None, *_cost(each))
+            name: PickFigures(right[name], None if name == OWN else right[OWN] - right[name], None, *_cost(each))
             for name, each in outcomes.items()
         },
         best_accuracy={name: each.best for name, each in guarantees.items()},

@@ -13,7 +13,7 @@ _VOTE_DRAWS = 20
 
 
 @dataclass(frozen=True)
-class Pick:
+class PickFigures:
     """One way to answer every question."""
 
     accuracy: Figure
@@ -27,7 +27,7 @@ class Pick:
 class BestOfN:
     n: int
     questions: int
-    picks: dict[str, Pick]
+    picks: dict[str, PickFigures]
     curve: list[dict[str, float]]
 
 
@@ -75,7 +75,10 @@ def best_of_n(rater: Rater, answers: list[str], rankers: dict[str, Array]) -> Be
 
     curve = {n: credits(n) for n in sorted({min(2**power, most) for power in range(most.bit_length() + 1)})}
     right = {name: rater.per_question(values) for name, values in curve[most].items()}
-    picks = {name: Pick(each, None if name == "verifier" else right["verifier"] - each) for name, each in right.items()}
+    picks = {
+        name: PickFigures(each, None if name == "verifier" else right["verifier"] - each)
+        for name, each in right.items()
+    }
     on_majority = right["weighted_vote"] - right["majority_vote"]
     picks["weighted_vote"] = replace(picks["weighted_vote"], lead_on_majority=on_majority)
     means = [{"n": n, **{name: float(np.mean(each)) for name, each in at_n.items()}} for n, at_n in curve.items()]

@@ -38,7 +38,7 @@ class InPart:
 
 
 @dataclass(frozen=True)
-class Part:
+class Breakdown:
     value: str
     samples: int
     right: int
@@ -95,7 +95,7 @@ class Comparison:
             rated[name] = replace(rated[name], best_of_n=rater.per_question(picks))
         return rated
 
-    def by(self, values: Sequence[str]) -> list[Part]:
+    def by(self, values: Sequence[str]) -> list[Breakdown]:
         """The commonest values first."""
         common = dict(Counter(values[row] for row in self._rows.tolist()).most_common(MAX_VALUES))
         parts: dict[str, list[int]] = {value: [] for value in common}
@@ -123,13 +123,13 @@ class Comparison:
         scores = {name: None if sample.hit_cap else float(each[row]) for name, each in self._scores.items()}
         return {"row": row, **sample.model_dump(include={"id", "group", "label", "hit_cap"}), "scores": scores}
 
-    def _part(self, value: str, rows: Array) -> Part:
+    def _part(self, value: str, rows: Array) -> Breakdown:
         labels, bootstrap = self._labels[rows], Bootstrap(self._groups[rows], self._seed)
         figures = {
             name: InPart(float(each[rows].mean()), bootstrap.auroc(labels, each[rows]) if has_both(labels) else None)
             for name, each in self._scores.items()
         }
-        return Part(value, len(rows), int(labels.sum()), figures)
+        return Breakdown(value, len(rows), int(labels.sum()), figures)
 
 
 def pairs_of(ratings: Mapping[str, Rating]) -> list[Pair]:

@@ -11,7 +11,7 @@ from .metrics import plain
 from .pages import report_files
 from .plots import plots
 from .ratings import Rating
-from .token_report import Tokens
+from .token_report import TokenFigures
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class VerifierReport:
     test: Rating | None
     baselines: dict[str, Rating] = field(default_factory=dict)
     best_of_n: BestOfN | None
-    tokens: Tokens | None = None
+    tokens: TokenFigures | None = None
     roc: dict[str, list[float]] = field(default_factory=dict)
     validation: dict[str, Any] | None
     training: dict[str, dict[str, Any]]  # by head

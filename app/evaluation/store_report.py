@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .comparison import Pair, Part
+from .comparison import Breakdown, Pair
 from .metrics import Figure, plain
 from .ratings import Rating
 from .transfer import Transfer
@@ -37,7 +37,7 @@ class StoreReport:
     pairs: list[Pair]
     transfer: dict[str, Transfer]
     fallback: Fallback | None
-    by: dict[str, list[Part]]
+    by: dict[str, list[Breakdown]]
     worst: dict[str, dict[str, list[dict[str, Any]]]]
     warnings: list[str]
 

@@ -39,7 +39,7 @@ class Pruned:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenFigures:
     final: str
     running: str
     layers: list[int]
@@ -51,12 +51,12 @@ class Tokens:
 
 def tokens_of(
     data: LabelledStates, verifier: Verifier, contest: "Contest", rater: Rater, own: Rating, seed: int
-) -> Tokens:
+) -> TokenFigures:
     assert verifier.running and isinstance(verifier.head, Head)
     from ..verifier.fit.tokens import TokenStates  # it needs torch, which evaluate-verifier does not
 
     tokens, test = TokenStates(data), data.test
-    return Tokens(
+    return TokenFigures(
         contest.final,
         contest.running,
         verifier.running.layers,

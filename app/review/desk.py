@@ -18,8 +18,8 @@ from . import audits
 from .audits import Audit, Draws, Point, Unfamiliar
 from .betting import lower_bound
 from .certificates import Certificate, Certificates, Promises, Withdrawal
-from .pool import Item, Pool
-from .sequence import Entry, Progress, fewest_questions, progress
+from .pool import Item, ReviewPool
+from .sequence import Entry, ReviewProgress, fewest_questions, progress
 from .traffic import Traffic, level_of
 
 Mark = Literal[0, 1, "skip"] | None
@@ -56,7 +56,7 @@ class _Opened:
     time: float
     entries: list[Entry]
     finished: bool
-    progress: Progress
+    progress: ReviewProgress
     judged_by: list[str]
 
     @property
@@ -79,7 +79,7 @@ class Desk:
         level, verifier = self._subject(name, accuracy, version)
         with self.traffic.opened(to_write=True) as database:
             folder = self._verifiers.folder_of(name, verifier.version)
-            pool = Pool(database, verifier, folder, self._certificates.changed_at(name))
+            pool = ReviewPool(database, verifier, folder, self._certificates.changed_at(name))
             promises = self._certificates.promises(name, verifier)
             threshold, since = promises.source(verifier, level) or (None, None)
             is_own = since == 0 or any(each.accuracy == level and each.time == since for each in promises.certified)
@@ -196,7 +196,7 @@ class Desk:
             raise InvalidInput(f"{name} neither answers questions nor checks answers, so it has no level to review")
         return level, verifier
 
-    def _auditing(self, name: str, pool: Pool, promises: Promises, level: float, limit: int) -> Review:
+    def _auditing(self, name: str, pool: ReviewPool, promises: Promises, level: float, limit: int) -> Review:
         verifier = pool.verifier
         _, since = promises.source(verifier, level) or (None, 0)
         items = pool.items(Draws(pool.database, verifier.digest, level, since).pending(limit))
@@ -272,7 +272,7 @@ def _opened(database: sqlite3.Connection, verifier: Verifier, level: float, prom
 
 
 def _current(
-    pool: Pool, opened: _Opened | None, level: float, promises: Promises, limit: int
+    pool: ReviewPool, opened: _Opened | None, level: float, promises: Promises, limit: int
 ) -> tuple[_Opened | None, list[Item], int]:
     """Opens another where the answers have been deleted, or a failed or untouched one would have twice as many."""
     is_whole = True

@@ -37,7 +37,7 @@ class Item(BaseModel):
 
 
 @dataclass(frozen=True)
-class Pool:
+class ReviewPool:
     """Of one version, within one transaction."""
 
     database: sqlite3.Connection

@@ -40,7 +40,7 @@ class Passed:
 
 
 @dataclass(frozen=True)
-class Progress:
+class ReviewProgress:
     wanted: list[str]  # the ids to label next, in order. Empty once it is over
     passed: Passed | None  # the most generous threshold so far
     labelled: int
@@ -62,13 +62,13 @@ def fewest_questions(level: float) -> int:
     return max(50, 3 * flawless(level))
 
 
-def progress(pool: Sequence[Entry], level: float, right: Mapping[str, bool]) -> Progress:
+def progress(pool: Sequence[Entry], level: float, right: Mapping[str, bool]) -> ReviewProgress:
     """`pool` is in random order. An answer that was skipped must be in `right` as False."""
     pilot = sorted((each for each in pool if each.is_pilot), key=lambda each: -each.confidence)
     tested = [each for each in pool if not each.is_pilot]
     answerable = sum(each.confidence >= 0 for each in pilot)
     if not (answerable and tested):
-        return Progress([], None, 0, 0, 0, pool_is_short=True)
+        return ReviewProgress([], None, 0, 0, 0, pool_is_short=True)
     places = _spread(answerable)
     known = [place for place in places if pilot[place].id in right]
     wanted = [pilot[place].id for place in places if pilot[place].id not in right]
@@ -78,9 +78,9 @@ def progress(pool: Sequence[Entry], level: float, right: Mapping[str, bool]) -> 
     plan = _best_plan(curves, coverages, len(tested), level, budget)
     is_short = plan.size == len(tested)
     if plan.chance < (LEAST_CHANCE / 5 if wanted else LEAST_CHANCE):
-        return Progress([], None, len(known), 0, plan.chance, is_short)
+        return ReviewProgress([], None, len(known), 0, plan.chance, is_short)
     if wanted:
-        return Progress(wanted, None, len(known), len(wanted) + plan.labels, plan.chance, is_short)
+        return ReviewProgress(wanted, None, len(known), len(wanted) + plan.labels, plan.chance, is_short)
 
     ranked = sorted(tested[: plan.size], key=lambda each: -each.confidence)
     confidences, everyone = (np.array([each.confidence for each in part]) for part in (ranked, pool))
@@ -103,7 +103,7 @@ def progress(pool: Sequence[Entry], level: float, right: Mapping[str, bool]) -> 
         )
     needed = min(len(wanted), max(plan.labels - seen, marks.count(None))) if wanted else 0
     chance = 1 if passed else plan.chance if wanted else 0
-    return Progress(wanted, passed, len(known) + seen, needed, chance, is_short)
+    return ReviewProgress(wanted, passed, len(known) + seen, needed, chance, is_short)
 
 
 def _spread(count: int) -> list[int]:

@@ -16,7 +16,7 @@ from lasttoken.core.errors import LoadFailed
 from lasttoken.engine.local.kernels.torch import attention
 from lasttoken.engine.local.loop import Loop
 from lasttoken.engine.local.runners import graphed
-from lasttoken.engine.local.runners.choice import Asked, choose_runner
+from lasttoken.engine.local.runners.choice import RunnerOptions, choose_runner
 from lasttoken.engine.local.runners.forward import Forward
 from lasttoken.engine.local.scheduling.memory import Memory
 from lasttoken.engine.local.scheduling.scheduler import Scheduler
@@ -55,7 +55,7 @@ def test_a_model_on_two_cards_is_exact(name, runner, tmp_path):
     sampling = Sampling(3, temperature=1, top_p=0.9, repetition_penalty=1.1)
     prompts = (Prompt(tuple(PROMPT), sampling, Wanted((1, 4), final=True, logprobs_from=20), seed=0),)
     with Cards(), torch.inference_mode():
-        choice = choose_runner(lambda: on_two_cards(path), Asked(runner, graph_rows=4))
+        choice = choose_runner(lambda: on_two_cards(path), RunnerOptions(runner, graph_rows=4))
         assert (choice.facts.device, choice.facts.kernels) == (f"{FIRST},{SECOND}", "torch")
         assert set(choice.token_bytes) == {FIRST, SECOND}
         assert "from its start" not in choice.facts.runner_reason
@@ -124,7 +124,7 @@ def test_a_fallback_frees_the_model_before_it_loads_another(tmp_path, monkeypatc
         return model
 
     monkeypatch.setattr(attention.TorchStore, "attend", lambda *_: 1 / 0)
-    choice = choose_runner(load, Asked(kernels="torch"))
+    choice = choose_runner(load, RunnerOptions(kernels="torch"))
     assert choice.facts.runner == "stock" and len(weights) == 2 * sum(weight() is not None for weight in weights)
 
 

@@ -82,11 +82,11 @@ def _build(
 
 
 def _choose(load_model: Callable[[], Any], options: EngineOptions, stored: Stored | None) -> Choice:
-    from .runners.choice import Asked, choose_runner  # transformers' models take seconds to import
+    from .runners.choice import RunnerOptions, choose_runner  # transformers' models take seconds to import
 
     resume_collections()
     graph_rows = options.max_batch_rows if options.cuda_graphs else 0
-    asked = Asked(options.runner, options.kernels, options.quantize == "int8", graph_rows)
+    asked = RunnerOptions(options.runner, options.kernels, options.quantize == "int8", graph_rows)
     choice = choose_runner(load_model, replace(asked, stored=stored.tensors) if stored else asked)
     if stored and choice.from_checkpoint:
         remember(choice, stored.notes)

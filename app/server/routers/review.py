@@ -52,7 +52,7 @@ class Labels(BaseModel):
     finish: bool = Field(False, description="Certify the coverage that the labels so far support.")
 
 
-class Kept(BaseModel):
+class KeptLabels(BaseModel):
     kept: int
 
 
@@ -89,17 +89,17 @@ async def label(
     accuracy: float | None = None,
     version: Version = None,
     limit: Limit = 20,
-) -> Review | Kept:
+) -> Review | KeptLabels:
     """Keeps labels. With `accuracy`, it replies as GET does."""
     settings = gateway_of(request).settings
     given = parse(Labels, await read_json(request, settings))
     if accuracy is None and (given.judge or given.finish):
         raise InvalidInput("judge and finish need the level: add ?accuracy= to the address", "accuracy")
 
-    def keep() -> Review | Kept:
+    def keep() -> Review | KeptLabels:
         if accuracy is None:
             desk.label(verifier, given.labels)
-            return Kept(kept=len(given.labels))
+            return KeptLabels(kept=len(given.labels))
         desk.review(verifier, accuracy, version, 0)  # a bad level is refused before any label is kept
         desk.label(verifier, given.labels)
         if given.judge:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...training.data import Batch
 from ..running import GATE_LIMIT, Pooling
-from .pools import Pool
+from .pools import TokenPool
 from .tokens import TokenStates
 
 # The values start as a tuned regression, and would overfit long before the gate is learnt if they moved as fast.
@@ -31,7 +31,7 @@ class PoolNetwork(nn.Module):
     def __init__(
         self,
         pooling: Pooling,
-        start: Pool,
+        start: TokenPool,
         spreads: Mapping[int, tuple[Tensor, Tensor]],
         tokens: TokenStates,
         share_right: float,
@@ -74,9 +74,9 @@ class PoolNetwork(nn.Module):
             "scores": logits[last].sigmoid(),
         }
 
-    def pool(self) -> Pool:
+    def pool(self) -> TokenPool:
         weight, bias = (each.detach().cpu().numpy() for each in self._raw())
-        return Pool(self.pooling, dict(zip(self.layers, weight, strict=True)), bias)
+        return TokenPool(self.pooling, dict(zip(self.layers, weight, strict=True)), bias)
 
     def _raw(self) -> tuple[Tensor, Tensor]:
         """With the standardisation folded in, so that it costs nothing per token."""

@@ -18,7 +18,7 @@ _LAYER_COUNTS = (1, 3, 6)
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class TokenPool:
     pooling: Pooling
     weights: dict[int, Floats]  # by layer, [width, 1] for the value, or [width, 2] with the gate
     bias: Floats
@@ -32,7 +32,7 @@ class Pool:
         return cls(pooling, weights, np.asarray(bias, np.float32))
 
 
-def assemble(pools: Sequence[Pool], tokens: TokenStates) -> RunningHead:
+def assemble(pools: Sequence[TokenPool], tokens: TokenStates) -> RunningHead:
     """Its calibration is left at zero."""
     layers = sorted({layer for pool in pools for layer in pool.weights})
     columns = [(pool, 0) for pool in pools] + [(pool, 1) for pool in pools if len(pool.bias) > 1]
@@ -63,7 +63,7 @@ def pooled(head: RunningHead, tokens: TokenStates, rows: Array) -> list[Array]:
     ]
 
 
-def across_layers(pooling: Pooling, fitted: Mapping[int, tuple[Head, Array]], labels: Array) -> Pool:
+def across_layers(pooling: Pooling, fitted: Mapping[int, tuple[Head, Array]], labels: Array) -> TokenPool:
     """Averages the calibrated logits of the few best layers. Each head comes with its logits on validation.
 
     That does about as well as one regression on all of them, and needs only one layer in memory.
@@ -72,7 +72,7 @@ def across_layers(pooling: Pooling, fitted: Mapping[int, tuple[Head, Array]], la
     factors = {layer: platt(fitted[layer][1], labels)[0] for layer in ranked}
     choices = [ranked[:count] for count in _LAYER_COUNTS]
     best = max(choices, key=lambda some: auroc(np.sum([fitted[n][1] * factors[n] for n in some], 0), labels))
-    return Pool.averaging(pooling, {layer: (fitted[layer][0], factors[layer]) for layer in best})
+    return TokenPool.averaging(pooling, {layer: (fitted[layer][0], factors[layer]) for layer in best})
 
 
 def fit_layers(

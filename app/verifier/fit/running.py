@@ -18,7 +18,7 @@ from .by_length import LengthLines, fit_by_length
 from .dataset import LabelledStates, Split
 from .logistic import platt
 from .pool_network import PoolNetwork
-from .pools import Pool, across_layers, assemble, fit_layers, pooled
+from .pools import TokenPool, across_layers, assemble, fit_layers, pooled
 from .ranking import auroc
 from .selection import Selection, curves
 from .tokens import VALUES_AT_ONCE, TokenStates
@@ -81,7 +81,9 @@ def with_running_head(
     return replace(verifier, pruning=fit_pruning(questions, tokens.every)), contest
 
 
-def _linear_pools(data: LabelledStates, selection: Selection, tokens: TokenStates) -> tuple[dict[str, Pool], list[int]]:
+def _linear_pools(
+    data: LabelledStates, selection: Selection, tokens: TokenStates
+) -> tuple[dict[str, TokenPool], list[int]]:
     """Also the layers whose means do best, which are those that the running heads read."""
     train, held = data.train, data.validation
 
@@ -97,7 +99,7 @@ def _linear_pools(data: LabelledStates, selection: Selection, tokens: TokenState
     pools = {
         "layers": across_layers("last", lasts, held.labels),
         "mean": across_layers("mean", wholes, held.labels),
-        "prefix_mean": Pool.averaging("mean", {layer: (head, 1) for layer, (head, _) in prefixes.items()}),
+        "prefix_mean": TokenPool.averaging("mean", {layer: (head, 1) for layer, (head, _) in prefixes.items()}),
     }
     return pools, layers
 
@@ -138,7 +140,12 @@ def _mixes(ends: dict[str, Array], labels: Array) -> dict[str, dict[str, float]]
 
 
 def _calibrated(
-    pools: dict[str, Pool], tokens: TokenStates, running: str, lines: LengthLines, mix: dict[str, float], offset: float
+    pools: dict[str, TokenPool],
+    tokens: TokenStates,
+    running: str,
+    lines: LengthLines,
+    mix: dict[str, float],
+    offset: float,
 ) -> RunningHead:
     """With only the pools that won something."""
     names = [name for name in pools if name == running or name in mix]

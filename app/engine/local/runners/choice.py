@@ -36,7 +36,7 @@ _INT8_GROUP = 32  # as in the compiled kernels, which load only where they can r
 
 
 @dataclass(frozen=True)
-class Asked:
+class RunnerOptions:
     runner: str = "auto"
     kernels: str = "auto"
     int8: bool = False
@@ -44,7 +44,7 @@ class Asked:
     stored: Callable[[], dict[str, Tensor]] = dict  # the checkpoint's tensors, if the model has them unchanged
 
 
-def choose_runner(load_model: Callable[[], Any], asked: Asked) -> Choice:
+def choose_runner(load_model: Callable[[], Any], asked: RunnerOptions) -> Choice:
     """A packed runner rebuilds the model in place, so after one fails the model is loaded again."""
     if asked.int8 and (asked.runner == "stock" or asked.kernels not in ("auto", "cpu")):
         chosen = "the stock runner" if asked.runner == "stock" else f"the {asked.kernels} kernels"
@@ -56,7 +56,7 @@ def choose_runner(load_model: Callable[[], Any], asked: Asked) -> Choice:
     return choice
 
 
-def _attempt(forward: Forward, asked: Asked, failed: dict[str, str]) -> Choice | None:
+def _attempt(forward: Forward, asked: RunnerOptions, failed: dict[str, str]) -> Choice | None:
     """Tries the first kernels that have not failed, and notes it if they do. The model does not outlive that."""
     if asked.int8 and (obstacle := _obstacle_to_int8(forward)):
         raise LoadFailed(f"quantize int8 cannot be used: {obstacle}")
@@ -127,7 +127,7 @@ def _obstacle_to_int8(forward: Forward) -> str | None:
     return _obstacle_to_compiling(forward) or (uneven if forward.width % _INT8_GROUP else None)
 
 
-def _packed_builders(forward: Forward, spec: ModelSpec, asked: Asked) -> Iterator[tuple[str, _Builder]]:
+def _packed_builders(forward: Forward, spec: ModelSpec, asked: RunnerOptions) -> Iterator[tuple[str, _Builder]]:
     if asked.kernels in ("auto", "cpu") and not _obstacle_to_compiling(forward):
         try:
             from ..kernels.cpu.kernels import CpuKernels
@@ -159,7 +159,7 @@ def _packed(kernels: Kernels, forward: Forward) -> tuple[Runner, bool]:
     return PackedRunner(forward, kernels), False
 
 
-def _lean(outline: Any, asked: Asked, forward: Forward) -> tuple[Runner, bool]:
+def _lean(outline: Any, asked: RunnerOptions, forward: Forward) -> tuple[Runner, bool]:
     """From the checkpoint if it can be, since that is how the next start builds it unchecked."""
     from .lean import LeanRunner
     from .lean_weights import from_checkpoint, from_model
