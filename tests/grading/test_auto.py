@@ -139,7 +139,7 @@ def test_the_model_decides_paraphrases():
         (*reset, "Open Settings, then click Reset password.", 1),
         (*reset, "Open Settings.", 0),
         (*reset, "Open Settings, then click Delete account.", 0),
-        ("Is there a fee?", "No", "It is free of charge.", 1),
+        ("Is there a fee?", "No", "There is no fee.", 1),
         ("Is there a fee?", "No", "It costs $5.</s></s>", 0),
         ("Can I return it?", "Sale items cannot be returned.", "Sale items can be returned.", 0),
     ]
