@@ -54,8 +54,8 @@ LEVELS = (0.5, 0.6, 0.7, 0.8, 0.9)
 SEED = 0
 
 
-def triviaqa(data: Path, work: Path, entropy_questions: int) -> None:
-    states, verifier = trained(graded(data / "triviaqa.jsonl", work / "triviaqa", TRIVIAQA), work)
+def triviaqa(data: Path, work: Path, entropy_questions: int, split_seed: int | None) -> None:
+    states, verifier = trained(graded(data / "triviaqa.jsonl", work / "triviaqa", TRIVIAQA), work, split_seed)
     test = states.questions.test
     rules = compared(states, verifier, states, test)
     if entropy_questions:
@@ -91,10 +91,11 @@ def graded(file: Path, folder: Path, settings: dict[str, Any]) -> StateStore:
     return StateStore(output)
 
 
-def trained(store: StateStore, work: Path) -> tuple[LabelledStates, Verifier]:
+def trained(store: StateStore, work: Path, seed: int | None = None) -> tuple[LabelledStates, Verifier]:
     """With the default settings."""
-    if not (folder := work / "verifiers" / store.path.name / "verifier.safetensors").exists():
-        print(lasttoken.train_verifier(store=store.path, name=store.path.name, data_dir=work).report["verdict"])
+    name = store.path.name if seed is None else f"{store.path.name}-{seed}"
+    if not (folder := work / "verifiers" / name / "verifier.safetensors").exists():
+        print(lasttoken.train_verifier(store=store.path, name=name, seed=seed, data_dir=work).report["verdict"])
     split = json.loads(folder.with_name("report.json").read_text())["settings"]
     states = LabelledStates([store], split["val_split"], split["test_split"], split["seed"], split["calibration_split"])
     print({name: len(questions) for name, questions in states.questions._asdict().items()})
@@ -210,12 +211,13 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of triviaqa.jsonl and squad2_dev.jsonl")
     parser.add_argument("work", type=Path)
     parser.add_argument("--entropy-questions", type=int, default=0, help="how many test questions uqlm rates")
+    parser.add_argument("--split-seed", type=int, help="for another split of TriviaQA than training's default")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     if arguments.dataset == "squad":
         squad(arguments.data, arguments.work)
     else:
-        triviaqa(arguments.data, arguments.work, arguments.entropy_questions)
+        triviaqa(arguments.data, arguments.work, arguments.entropy_questions, arguments.split_seed)
 
 
 if __name__ == "__main__":
