@@ -18,6 +18,7 @@ from .servers import Server, lasttoken_server
 
 POLL_SECONDS = 0.1
 SAMPLING = {"n": 8, "max_new_tokens": 48, "temperature": 0.8}
+_JOB = SAMPLING | {"layers": [], "trial": False, "grading": "contains"}  # the same work as the engine is timed on
 _live_numbers = count(1000)
 
 
@@ -48,7 +49,7 @@ def run_job(server: Server, mode: str, rows: list[Question], beside: Callable[[d
     server.clear_prefix_cache()
     admin = Client(server.url, api_key=server.admin_key)
     started = time.perf_counter()
-    job = admin.post("/admin/jobs/collect", {"input_file": f"{name}.jsonl", "output": name, "mode": mode, **SAMPLING})
+    job = admin.post("/admin/jobs/collect", {"input_file": f"{name}.jsonl", "output": name, "mode": mode, **_JOB})
     while (job := admin.get(f"/admin/jobs/{job['id']}"))["state"] in ("queued", "running"):
         if not beside(job):
             admin.post(f"/admin/jobs/{job['id']}/cancel")

@@ -7,7 +7,6 @@ from itertools import islice
 
 from ...checking.made import made_answers
 from ...core.errors import InvalidInput
-from ...data.dataset import TableSettings  # noqa: F401
 from ...data.examples import Example, Findings, read_examples
 from ...grading.choices import picked
 from ...grading.declining import declines
