@@ -48,7 +48,7 @@ class _Word(NamedTuple):
     values: list[bool]
 
 
-class Layout:
+class TokenLayout:
     """Where an answer's tokens lie among its words and sentences."""
 
     def __init__(self, reading: Reading) -> None:

@@ -9,8 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 
 from ..core.errors import InvalidInput
-from ..data.spans import Span
-from .features import Floats, Layout
+from ..data.spans import MarkedSpan
+from .features import Floats, TokenLayout
 from .head import Checked, Checker, expit, linear, pooled
 from .reading import Reading
 
@@ -23,7 +23,7 @@ _MOST_TOKENS = 400_000  # in the regression on tokens
 
 class _Taught(NamedTuple):
     reading: Reading
-    layout: Layout
+    layout: TokenLayout
     fold: int
     unsupported: Floats | None  # by token
 
@@ -31,7 +31,7 @@ class _Taught(NamedTuple):
 def fit_checker(
     readings: Sequence[Reading],
     labels: Sequence[int],
-    spans: Sequence[Sequence[Span] | None],
+    spans: Sequence[Sequence[MarkedSpan] | None],
     groups: Sequence[str],
     seed: int = 0,
 ) -> tuple[Checker, list[Checked]]:
@@ -51,7 +51,7 @@ def fit_checker(
         own or is_right for own, is_right in zip(spans, right, strict=True)
     )
     answers = [
-        _Taught(reading, Layout(reading), fold, _targets(reading, is_right, own, has_marks))
+        _Taught(reading, TokenLayout(reading), fold, _targets(reading, is_right, own, has_marks))
         for reading, fold, is_right, own in zip(readings, folds, right, spans, strict=True)
     ]
     layers = sorted(set.intersection(*(set(reading.states) for reading in readings)))
@@ -76,7 +76,7 @@ def fit_checker(
     return checker, [checker.judge(each.reading, each.layout, own) for each, own in zip(answers, features, strict=True)]
 
 
-def _targets(reading: Reading, is_right: bool, spans: Sequence[Span] | None, has_marks: bool) -> Floats | None:
+def _targets(reading: Reading, is_right: bool, spans: Sequence[MarkedSpan] | None, has_marks: bool) -> Floats | None:
     """With too few spans to learn from, every token of an unmarked wrong answer counts as wrong."""
     starts, ends = reading.bounds.T
     if not spans:

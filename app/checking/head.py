@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 import numpy as np
 import regex
 
-from .features import Floats, Layout
+from .features import Floats, TokenLayout
 from .reading import Reading
 
 _BRIDGED_CHARACTERS = 12  # two marked stretches with no more than this between them are one
@@ -40,11 +40,11 @@ class Checker:
     span_risk: float  # tokens above it are marked
 
     def read(self, reading: Reading) -> Checked:
-        layout = Layout(reading)
+        layout = TokenLayout(reading)
         probed = [linear(reading.states[layer], probe) for layer, probe in zip(self.layers, self.probes, strict=True)]
         return self.judge(reading, layout, layout.in_context(np.column_stack([*probed, layout.own])))
 
-    def judge(self, reading: Reading, layout: Layout, features: Floats) -> Checked:
+    def judge(self, reading: Reading, layout: TokenLayout, features: Floats) -> Checked:
         logits = linear(features, self.tokens)
         readings = pooled(logits, layout)
         score = float(expit(linear(np.array(list(readings.values())), self.answers)))
@@ -66,7 +66,7 @@ def linear(values: Any, weights: Floats) -> Floats:
     return np.asarray(values, np.float64) @ weights[:-1] + weights[-1]
 
 
-def pooled(logits: Floats, layout: Layout) -> dict[str, float]:
+def pooled(logits: Floats, layout: TokenLayout) -> dict[str, float]:
     """One bad sentence makes a bad answer, and so does much that is doubtful."""
     by_sentence = np.bincount(layout.sentence, logits) / np.bincount(layout.sentence)
     return {
@@ -76,7 +76,7 @@ def pooled(logits: Floats, layout: Layout) -> dict[str, float]:
     }
 
 
-def spans_of(answer: str, layout: Layout, risks: Floats, above: float) -> list[Marked]:
+def spans_of(answer: str, layout: TokenLayout, risks: Floats, above: float) -> list[Marked]:
     runs: list[list[int]] = []
     for token in np.flatnonzero(risks > above).tolist():
         if runs and layout.bounds[token, 0] - layout.bounds[runs[-1][-1], 1] <= _BRIDGED_CHARACTERS:

@@ -8,7 +8,7 @@ import regex
 
 from ..core.errors import InvalidInput
 from ..data.question import Question
-from ..data.spans import Span
+from ..data.spans import MarkedSpan
 from .features import sentence_ends, source_texts
 
 PAIRS = 2  # of a supported and an unsupported answer, for each passage
@@ -24,7 +24,7 @@ class Made:
     index: int  # of the question that it was made from
     question: Question  # whose passage may have lost some sentences
     answer: str
-    spans: list[Span]  # none in a supported answer
+    spans: list[MarkedSpan]  # none in a supported answer
 
 
 def made_answers(questions: Sequence[Question], seed: int = 0) -> Iterator[Made]:
@@ -49,7 +49,7 @@ def made_answers(questions: Sequence[Question], seed: int = 0) -> Iterator[Made]
             shorter = shorter.replace(sentence, "")
         asked = _with_passage(question, passage, shorter)
         foreign = withheld + [each for each in chance.sample(pool, min(len(pool), 20)) if each not in passage]
-        made: dict[str, list[Span]] = {}
+        made: dict[str, list[MarkedSpan]] = {}
         for pair in range(PAIRS):
             opening, parts = chance.choice(_OPENINGS), _chosen(kept, question.text, chance)
             made[opening + " ".join(parts)] = []
@@ -59,7 +59,7 @@ def made_answers(questions: Sequence[Question], seed: int = 0) -> Iterator[Made]
                 sentence, start, end = changed or (foreign[pair], 0, len(foreign[pair]))
                 before = opening + "".join(f"{each} " for each in parts[:at])
                 answer = before + " ".join([sentence, *parts[at + 1 :]])
-                made[answer] = [Span(start=len(before) + start, end=len(before) + end)]
+                made[answer] = [MarkedSpan(start=len(before) + start, end=len(before) + end)]
         yield from (Made(index, asked, answer, spans) for answer, spans in made.items())
 
 

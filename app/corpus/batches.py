@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..core.errors import InvalidInput, TooLarge
 from .documents import Corpus
-from .encoder import SEAM_CONTEXT, Encoder, Piece
+from .encoder import SEAM_CONTEXT, Encoder, TextPiece
 
 PIECE_CHARACTERS = 2**16
 MAX_PIECE_CHARACTERS = 2**22
@@ -16,7 +16,7 @@ _SEAM_WINDOW = 2 * SEAM_CONTEXT
 
 
 @dataclass(frozen=True)
-class Span:
+class TextRange:
     """Which of the corpus's pieces a batch holds."""
 
     start: int = 0
@@ -27,8 +27,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Batch:
-    pieces: list[Piece]
-    span: Span
+    pieces: list[TextPiece]
+    span: TextRange
     bytes_read: int
 
 
@@ -36,13 +36,13 @@ class CannotContinue(Exception):
     """Says how an earlier run's output differs from what this one would write."""
 
 
-def read_batches(corpus: Corpus, encoder: Encoder, first: Span) -> Iterator[Batch]:
+def read_batches(corpus: Corpus, encoder: Encoder, first: TextRange) -> Iterator[Batch]:
     """Starts with the batch that an earlier run recorded as `first`, after reading past all that came before it."""
-    pieces: list[Piece] = []
+    pieces: list[TextPiece] = []
     count = crc = size = 0
 
     def batch() -> Batch:
-        return Batch(pieces, Span(count - len(pieces), count, crc), corpus.bytes_read)
+        return Batch(pieces, TextRange(count - len(pieces), count, crc), corpus.bytes_read)
 
     try:
         for piece in _pieces(corpus, encoder):
@@ -67,7 +67,7 @@ def read_batches(corpus: Corpus, encoder: Encoder, first: Span) -> Iterator[Batc
         yield batch()
 
 
-def _pieces(corpus: Corpus, encoder: Encoder) -> Iterator[Piece]:
+def _pieces(corpus: Corpus, encoder: Encoder) -> Iterator[TextPiece]:
     """Stripped documents; a long one is cut at seams, where cutting changes no id."""
     text, lead, begins, seek_from = "", "", True, PIECE_CHARACTERS
     for fragment, ends in corpus.fragments():
@@ -78,7 +78,7 @@ def _pieces(corpus: Corpus, encoder: Encoder) -> Iterator[Piece]:
         while solid >= start + seek_from + _SEAM_WINDOW and seek_from <= MAX_PIECE_CHARACTERS:
             window = start + seek_from
             if seam := encoder.find_seam(text[window : window + _SEAM_WINDOW]):
-                yield Piece((lead + text[start : window + seam[0]]).encode(), begins, False, lead)
+                yield TextPiece((lead + text[start : window + seam[0]]).encode(), begins, False, lead)
                 start, lead, begins, seek_from = window + seam[0], seam[1], False, PIECE_CHARACTERS
             else:
                 seek_from += PIECE_CHARACTERS
@@ -91,5 +91,5 @@ def _pieces(corpus: Corpus, encoder: Encoder) -> Iterator[Piece]:
             text = text[start:]
             continue
         if solid > start:
-            yield Piece((lead + text[start:solid]).encode(), begins, True, lead)
+            yield TextPiece((lead + text[start:solid]).encode(), begins, True, lead)
         text, lead, begins, seek_from = "", "", True, PIECE_CHARACTERS

@@ -20,7 +20,7 @@ _SHIFTS = (1, 2, 3, 5, 7)
 
 
 @dataclass(slots=True)
-class Piece:
+class TextPiece:
     """A document, or a stretch of a long one."""
 
     text: bytes
@@ -69,7 +69,7 @@ class Encoder:
             self._backend.model.dropout = None
         return json.loads(self._backend.to_str())
 
-    def encode(self, pieces: list[Piece]) -> Tokens:
+    def encode(self, pieces: list[TextPiece]) -> Tokens:
         texts = [piece.text for piece in pieces]
         ids, edges = self.by_word.encode(texts) if self.by_word else self._encode_whole(texts)
         begin, end = (

@@ -10,13 +10,13 @@ from rich.filesize import decimal
 
 from ..core.errors import Conflict, TooLarge
 from ..core.files import free_bytes
-from .batches import CannotContinue, Span
+from .batches import CannotContinue, TextRange
 from .encoder import Encoder
 from .options import TokenizeOptions
 from .tally import Tally
 from .token_files import TokenFiles
 from .windows import Windowing
-from .writers import Checkpoint, PackedWriter, ShardWriter, Writer
+from .writers import PackedWriter, ResumePoint, ShardWriter, Writer
 
 _NO_EFFECT_ON_IDS = {"input_file", "model_id", "output_prefix", "overwrite", "workers", "check_space"}
 _WORK_PER_SAVE = 20
@@ -39,7 +39,7 @@ class Output:
                 "pad_token_id": encoder.pad_id,
             },
         }
-        checkpoint, entries = self._earlier_run() if continuing else (Checkpoint(Span(), Tally()), [])
+        checkpoint, entries = self._earlier_run() if continuing else (ResumePoint(TextRange(), Tally()), [])
         self.writer: Writer = (
             PackedWriter(self.files, checkpoint, encoder.dtype)
             if settings.format == "packed"
@@ -48,14 +48,14 @@ class Output:
         if not self.writer.is_intact():
             raise CannotContinue("some of its files are missing or cut short")
 
-    def _earlier_run(self) -> tuple[Checkpoint, list[dict[str, Any]]]:
+    def _earlier_run(self) -> tuple[ResumePoint, list[dict[str, Any]]]:
         if not self.files.manifest.exists():
             raise CannotContinue("it has no manifest")
         manifest = self.files.read_manifest()
         for part, values in self._identity.items():
             if changed := [name for name, value in values.items() if manifest[part].get(name) != value]:
                 raise CannotContinue(f"it was made with another {changed[0] if part == 'settings' else part}")
-        return TypeAdapter(Checkpoint).validate_python(manifest["checkpoint"]), manifest["files"]
+        return TypeAdapter(ResumePoint).validate_python(manifest["checkpoint"]), manifest["files"]
 
     def check_room(self, sample: Tally, scale: float) -> int:
         """Returns the estimate of the whole output's bytes: `scale` times the sample's."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..core.errors import Conflict, InvalidInput
 from ..core.files import find_files
-from .batches import Batch, CannotContinue, Span, read_batches
+from .batches import Batch, CannotContinue, TextRange, read_batches
 from .documents import Corpus
 from .encoder import Encoder, Tokens
 from .options import TokenizeOptions
@@ -86,7 +86,7 @@ def _tokenize(settings: TokenizeOptions, host: Host, corpus: Corpus, encoder: En
     return [*paths, output.files.manifest], report
 
 
-def _encode(encoder: Encoder, batch: Batch) -> tuple[Span, int, Tokens]:
+def _encode(encoder: Encoder, batch: Batch) -> tuple[TextRange, int, Tokens]:
     return batch.span, batch.bytes_read, encoder.encode(batch.pieces)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..core.files import atomic_write, checksum, open_private
-from .batches import Span
+from .batches import TextRange
 from .encoder import Tokens
 from .packed import OFFSET_DTYPE
 from .tally import Tally
@@ -24,10 +24,10 @@ Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ResumePoint:
     """A batch to do again, and how things stood before it. Everything earlier is on the disk."""
 
-    span: Span
+    span: TextRange
     before: Tally
     shards: int = 0
     """Finished ones, which may hold some of that batch's windows too."""
@@ -36,7 +36,7 @@ class Checkpoint:
 class Writer(ABC):
     """Touches no file before `open`."""
 
-    def __init__(self, files: TokenFiles, checkpoint: Checkpoint, entries: list[Entry]) -> None:
+    def __init__(self, files: TokenFiles, checkpoint: ResumePoint, entries: list[Entry]) -> None:
         self.files = files
         self.checkpoint = checkpoint
         self.entries = entries[: checkpoint.shards]
@@ -50,7 +50,7 @@ class Writer(ABC):
         """Whether the files still hold all that the checkpoint counts on."""
 
     @abstractmethod
-    def write(self, span: Span, before: Tally, tokens: Tokens, windows: Iterator[Window]) -> None: ...
+    def write(self, span: TextRange, before: Tally, tokens: Tokens, windows: Iterator[Window]) -> None: ...
 
     @abstractmethod
     def finish(self) -> None: ...
@@ -70,7 +70,7 @@ class Writer(ABC):
 
 class ShardWriter(Writer):
     def __init__(
-        self, files: TokenFiles, checkpoint: Checkpoint, entries: list[Entry], windowing: Windowing, chunk_size: int
+        self, files: TokenFiles, checkpoint: ResumePoint, entries: list[Entry], windowing: Windowing, chunk_size: int
     ) -> None:
         super().__init__(files, checkpoint, entries)
         self._windowing = windowing
@@ -83,13 +83,13 @@ class ShardWriter(Writer):
     def is_intact(self) -> bool:
         return all(_size(self.files.shard(index)) == entry["bytes"] for index, entry in enumerate(self.entries))
 
-    def write(self, span: Span, before: Tally, tokens: Tokens, windows: Iterator[Window]) -> None:
+    def write(self, span: TextRange, before: Tally, tokens: Tokens, windows: Iterator[Window]) -> None:
         saved_already = max(len(self.entries) * self._chunk_size - before.windows, 0)
         for window in islice(windows, saved_already, None):
             self._waiting.append(window)
             if len(self._waiting) == self._chunk_size:
                 self._save_shard()
-                self.checkpoint = Checkpoint(span, before, len(self.entries))
+                self.checkpoint = ResumePoint(span, before, len(self.entries))
 
     def finish(self) -> None:
         if self._waiting:
@@ -106,7 +106,7 @@ class ShardWriter(Writer):
 class PackedWriter(Writer):
     """Appends to two `.part` files, which get their real names at the end."""
 
-    def __init__(self, files: TokenFiles, checkpoint: Checkpoint, dtype: np.dtype) -> None:
+    def __init__(self, files: TokenFiles, checkpoint: ResumePoint, dtype: np.dtype) -> None:
         super().__init__(files, checkpoint, [])
         self._dtype = dtype
         self._parts = {path: path.with_name(f"{path.name}.part") for path in (files.ids, files.offsets)}
@@ -128,13 +128,13 @@ class PackedWriter(Writer):
             self._open.append(open_private(self._parts[path], "ab"))
             self._open[-1].truncate(size)  # for a new file this writes the first offset, 0
 
-    def write(self, span: Span, before: Tally, tokens: Tokens, windows: Iterator[Window]) -> None:
+    def write(self, span: TextRange, before: Tally, tokens: Tokens, windows: Iterator[Window]) -> None:
         for file, values in zip(
             self._open, (tokens.ids, (before.tokens + tokens.document_ends).astype(OFFSET_DTYPE)), strict=True
         ):
             file.write(values)
             file.flush()
-        self.checkpoint = Checkpoint(span, before)
+        self.checkpoint = ResumePoint(span, before)
 
     def sync(self) -> None:
         for file in self._open:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any, Literal, get_args
 
 from ..core.errors import InvalidInput
-from .tables import MISSING, Notes, Record, Shown, column_key, nested
+from .tables import MISSING, ReadingNotes, Record, Shown, column_key, nested
 
 Column = Literal[
     "id", "group", "question", "answers", "answer", "text", "label", "choices", "messages", "system",
@@ -145,7 +145,7 @@ def _is_one_formula(pieces: list[str]) -> bool:
     return is_open or "" in pieces[:-1] or (len(pieces) % 2 == 1 and pieces[-1] == "")
 
 
-def kept_columns(record: Record, used: list[str], notes: Notes) -> dict[str, Any]:
+def kept_columns(record: Record, used: list[str], notes: ReadingNotes) -> dict[str, Any]:
     """The cells that the store would otherwise lose, as plain JSON."""
     kept: dict[str, Any] = {}
     keys = set(map(column_key, used))

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from ..core.strict import FilledText, Integer, Strict
 from .cells import Columns, LabelKind
 from .choices import ChoiceKey
-from .tables import Notes, Reading, Record, read_hub, read_table
+from .tables import ReadingNotes, Record, TableReading, read_hub, read_table
 
 
 def _text_encoding(name: str) -> str:
@@ -28,9 +28,9 @@ class TableSettings(Strict):
     quoting: bool | None = Field(None, description="Whether quotes in a CSV or TSV file enclose cells.")
     choice_key: ChoiceKey = Field("auto", description="How a row names its right choice.")
 
-    def reading(self, main: list[str], others: list[str], notes: Notes) -> Reading:
+    def reading(self, main: list[str], others: list[str], notes: ReadingNotes) -> TableReading:
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        return Reading(main, others, self.split, encoding, self.quoting, notes)
+        return TableReading(main, others, self.split, encoding, self.quoting, notes)
 
 
 class Dataset(TableSettings):
@@ -54,7 +54,7 @@ class Dataset(TableSettings):
         """False where something else says what is right, so that a row may leave them out."""
         return True
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: TableReading) -> Iterator[Record]:
         if self.input_file:
             return read_table(self.input_file, reading)
         return read_hub(self.source_name, self.subset, reading)

@@ -15,8 +15,8 @@ from .choices import AnswerKeys, Choices
 from .dataset import Dataset
 from .question import Question
 from .rows import Kind, ReadRow, Rows
-from .spans import Span, read_spans
-from .tables import Notes, Record, column_key
+from .spans import MarkedSpan, read_spans
+from .tables import ReadingNotes, Record, column_key
 
 BAD_ROW_ADVICE = "Mend the row, or set skip_bad_rows"
 _LISTED_BAD_ROWS = 100
@@ -35,7 +35,7 @@ class Example:
     label: Literal[0, 1] | None = None
     target: str | float | None = None
     references: list[str] | None = None  # empty, every answer is wrong
-    spans: list[Span] | None = None
+    spans: list[MarkedSpan] | None = None
     columns: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -45,7 +45,7 @@ class Example:
 
 @dataclass
 class Findings:
-    notes: Notes = field(default_factory=Notes)
+    notes: ReadingNotes = field(default_factory=ReadingNotes)
     skipped: list[dict[str, str]] = field(default_factory=list)  # each has `row` and `cause`
     template: str | None = None  # the dataset's `prompt_template`, or the one that its columns call for
 
@@ -87,7 +87,7 @@ class FileQuestion(NamedTuple):
     question: Question
 
 
-def read_questions(dataset: Dataset, notes: Notes) -> Iterator[FileQuestion]:
+def read_questions(dataset: Dataset, notes: ReadingNotes) -> Iterator[FileQuestion]:
     """Each row's question, with the fields of `prompt_template`. References play no part."""
     rows = Rows(dataset.model_copy(update={"mode": "generate"}), notes)
     for record in rows.records():
@@ -114,7 +114,7 @@ def _listed(bad_rows: list[dict[str, str]]) -> str:
 
 
 class _Reader:
-    def __init__(self, dataset: Dataset, notes: Notes) -> None:
+    def __init__(self, dataset: Dataset, notes: ReadingNotes) -> None:
         self._dataset, self._notes = dataset, notes
         self.rows, self.keys = Rows(dataset, notes), AnswerKeys(dataset.choice_key)
         self.has_empty_cells = False

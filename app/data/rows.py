@@ -10,7 +10,7 @@ from .choices import lettered_columns, read_choices
 from .conversations import Turn, holds_turns, read_conversation
 from .dataset import Dataset
 from .question import Question, as_field
-from .tables import MISSING, Notes, Record, column_key, nested
+from .tables import MISSING, ReadingNotes, Record, column_key, nested
 from .template import OWN, Template
 
 Kind = Literal["generate", "answer", "text"]
@@ -29,7 +29,7 @@ class ReadRow:
 
 
 class Rows:
-    def __init__(self, dataset: Dataset, notes: Notes) -> None:
+    def __init__(self, dataset: Dataset, notes: ReadingNotes) -> None:
         self._dataset, self._notes = dataset, notes
         self.layout, self.template = Layout(dataset.columns), Template(dataset.prompt_template)
         if isinstance(path := dataset.columns.get("question"), str) and not self.template.own:

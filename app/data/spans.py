@@ -8,26 +8,26 @@ from ..core.errors import InvalidInput
 from .tables import column_key, nested
 
 
-class Span(BaseModel):
+class MarkedSpan(BaseModel):
     """`answer[start:end]`, in Unicode code points."""
 
     start: int
     end: int
 
 
-def read_spans(value: Any, answer: str) -> list[Span]:
+def read_spans(value: Any, answer: str) -> list[MarkedSpan]:
     """A list of `{start, end}`, or of pairs."""
     if not isinstance(marks := nested(value), list):
         raise InvalidInput(f"the spans must be a list of objects with start and end, not {value!r:.80}")
     return [_span(mark, answer) for mark in marks]
 
 
-def _span(mark: Any, answer: str) -> Span:
+def _span(mark: Any, answer: str) -> MarkedSpan:
     if isinstance(mark, list) and len(mark) == 2:
         mark = {"start": mark[0], "end": mark[1]}
     given = {column_key(str(name)): each for name, each in mark.items()} if isinstance(mark, dict) else {}
     try:
-        span = Span.model_validate(given)
+        span = MarkedSpan.model_validate(given)
     except ValidationError:
         raise InvalidInput(f"a span needs whole numbers start and end, and this one is {mark!r:.80}") from None
     if not 0 <= span.start < span.end <= len(answer):

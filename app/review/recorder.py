@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .traffic import DAY, Record, Traffic
+from .traffic import DAY, RecordedAnswer, Traffic
 
 MAX_WAITING, MAX_WAITING_BYTES = 20_000, 64 * 2**20
 _BATCH_SECONDS, _TRIM_SECONDS = 0.05, 60
@@ -22,14 +22,14 @@ class Recorder:
         """Records lost to a full queue or a failing disk."""
         self._traffic = Traffic(data_dir.absolute())
         self._limits = (max_mb * 2**20, max_days * DAY) if keep else None
-        self._waiting: deque[Record] = deque()
+        self._waiting: deque[RecordedAnswer] = deque()
         self._waiting_bytes = 0
         self._failing = False
         self._lock, self._wake, self._closed = threading.Lock(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RecordedAnswer) -> None:
         if not (self._limits or record.digest):
             return
         size = _size(record)
@@ -75,7 +75,7 @@ class Recorder:
             self._failing = True
 
 
-def _size(record: Record) -> int:
+def _size(record: RecordedAnswer) -> int:
     """Roughly."""
     texts = (record.input, record.answer, *(each.get("text") for each in record.candidates))
     return sum(len(str(text)) for text in texts) + sum(4 * np.size(each) for each in record.states.values())

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..core.errors import InvalidInput
 from ..core.files import atomic_path
 from ..data.cells import as_label
-from ..data.tables import MISSING, Reading, Record, read_table
+from ..data.tables import MISSING, Record, TableReading, read_table
 from .desk import Mark
 from .pool import Item
 
@@ -27,7 +27,7 @@ def write_items(path: Path, items: Sequence[Item]) -> None:
 def read_marks(path: Path) -> dict[str, Mark]:
     """A row with an empty label is left out. `skip` is "cannot tell", and `none` takes a label back."""
     marks: dict[str, Mark] = {}
-    for record in read_table(path, Reading(["answer_id"], ["label", "question", "answer"])):
+    for record in read_table(path, TableReading(["answer_id"], ["label", "question", "answer"])):
         try:
             id, cell = _cells(record)
             mark = "skip" if cell in ("skip", "?") else None if cell in ("none", "") else as_label(cell)

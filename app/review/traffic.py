@@ -61,7 +61,7 @@ def level_of(accuracy: float) -> float:
 
 
 @dataclass(frozen=True)
-class Record:
+class RecordedAnswer:
     """One decision, or one plain answer."""
 
     answer_id: str
@@ -134,7 +134,7 @@ class Traffic:
             raise Unavailable(f"{FOLDER}/{FILE} cannot be used: {error}") from error
 
     def write(
-        self, counted: Sequence[Record], kept: Sequence[Mapping[str, Any]], limits: tuple[int, float] | None
+        self, counted: Sequence[RecordedAnswer], kept: Sequence[Mapping[str, Any]], limits: tuple[int, float] | None
     ) -> None:
         """Then the oldest go. Without `limits`, those of the last server that recorded still hold."""
         with self.opened(to_write=True) as database:

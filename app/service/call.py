@@ -14,7 +14,7 @@ from typing import Any
 from ..core.errors import Cancelled
 from ..engine.protocol import Engine
 from ..model.reasoning import answer_of
-from ..review.traffic import Record, new_answer_id
+from ..review.traffic import RecordedAnswer, new_answer_id
 from .planning import RequestPlan
 from .reply import build_reply
 from .results import Delta, Row
@@ -28,7 +28,7 @@ class Outlets:
 
     engine: Engine
     identity: dict[str, str]  # the model's, for the reply
-    record: Callable[[Record], None] | None  # the sink, which never blocks
+    record: Callable[[RecordedAnswer], None] | None  # the sink, which never blocks
     on_progress: Callable[[], None] | None
 
 
@@ -205,7 +205,7 @@ class PlainCall(Call):
             row.answer_id = new_answer_id()
             if (asked := self._plan.asked.as_given(self._run.inputs[index // self._run.n].item)) is not None:
                 answer = None if row.hit_cap else answer_of(row.text, row.answer_start)
-                self._outlets.record(Record(row.answer_id, "generate", asked, answer))
+                self._outlets.record(RecordedAnswer(row.answer_id, "generate", asked, answer))
         return row
 
     def _settled(self, index: int) -> int | None:

@@ -16,7 +16,7 @@ from ..checking.reading import Reading
 from ..core.errors import Cancelled
 from ..engine.protocol import ByLayer
 from ..model.reasoning import answer_of
-from ..review.traffic import Record, new_answer_id
+from ..review.traffic import RecordedAnswer, new_answer_id
 from ..upstream.client import Reply, Upstream
 from .call import Call, Outlets
 from .limits import CHECKED_AT_ONCE, token_state_bytes
@@ -58,7 +58,7 @@ class DecidingCall(Call):
         self._deciders = [Decider(terms.policy, terms.threshold) for _ in terms.questions]
         self._drawn: list[list[_Drawn]] = [[] for _ in terms.questions]
         self._decided: dict[int, Row] = {}
-        self._records: list[Record] = []
+        self._records: list[RecordedAnswer] = []
         self._written: dict[int, Reply] = {}  # by the checked upstream
         self._awaited: dict[int, Future[Reply]] = {}
         self._generated, self._sent = 0, False
@@ -246,9 +246,9 @@ class DecidingCall(Call):
         if reason and self._fallback:
             self._ask(self._fallback, item, self._take_fallback, max_tokens=terms.cap)
 
-    def _record(self, item: int, decision: Decision, answer_id: str, answer: str) -> Record:
+    def _record(self, item: int, decision: Decision, answer_id: str, answer: str) -> RecordedAnswer:
         terms, drawn, candidates = self._terms, self._drawn[item], self._deciders[item].candidates
-        return Record(
+        return RecordedAnswer(
             answer_id,
             self._plan.parameters.mode,
             self._plan.asked.as_given(item),

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 from ..data.choices import listed
 from ..data.conversations import Turn
 from ..data.question import Question
-from ..data.spans import Span
+from ..data.spans import MarkedSpan
 from ..model.reasoning import answer_of
 
 LabelSource = Literal["rule", "model", "judge", "person", "dataset", "made", "feedback"]
@@ -43,7 +43,7 @@ class Sample(BaseModel):
     choices: dict[str, str] | None = Field(None, description="The options of a multiple choice, by label.")
     fields: dict[str, str] | None = Field(None, description="What the template took beside the question.")
     history: list[Turn] | None = Field(None, description="The row's own turns before the question.")
-    spans: list[Span] | None = Field(None, description="What is wrong in the text. Unset, nobody marked it.")
+    spans: list[MarkedSpan] | None = Field(None, description="What is wrong in the text. Unset, nobody marked it.")
     token_ends: list[int] | None = Field(None, description="Of a given answer whose tokens are all kept.")
     token_logprobs: list[float] | None = None
     columns: dict[str, Any] | None = Field(None, description="The dataset's other columns.")

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from lasttoken.checking.features import Layout
+from lasttoken.checking.features import TokenLayout
 from lasttoken.checking.fitting import fit_checker
 from lasttoken.checking.head import Checker, spans_of
 from lasttoken.checking.made import made_answers
 from lasttoken.checking.reading import Reading
 from lasttoken.core.errors import InvalidInput
 from lasttoken.data.question import Question
-from lasttoken.data.spans import Span
+from lasttoken.data.spans import MarkedSpan
 
 
 def answers(count, seed):
@@ -22,7 +22,7 @@ def answers(count, seed):
         states, at = 1000 + chance.normal(size=(31, 8)), chance.integers(6)
         states[5 * at : 5 * at + 5, 0] += 3 * (number % 2)
         reading = Reading(text, Question("Q"), [*range(4, 150, 5), 150], [-1.0] * 31, {3: states})
-        yield reading, 1 - number % 2, [Span(start=25 * at, end=25 * at + 24)] * (number % 2), str(number // 2)
+        yield reading, 1 - number % 2, [MarkedSpan(start=25 * at, end=25 * at + 24)] * (number % 2), str(number // 2)
 
 
 @pytest.mark.parametrize("marked", [True, False])
@@ -34,7 +34,7 @@ def test_it_finds_the_shifted_sentence_in_new_answers(marked):
     assert roc_auc_score(labels, [each.score for each in out_of_fold]) > 0.9
     assert roc_auc_score(new_labels, [each.score for each in checked]) > 0.9
     if marked:
-        found = [[Span(**span) for span in each.spans] == own for each, own in zip(checked, spans, strict=True)]
+        found = [[MarkedSpan(**span) for span in each.spans] == own for each, own in zip(checked, spans, strict=True)]
         assert np.mean(found) > 0.8
 
 
@@ -62,7 +62,7 @@ def test_too_few_wrong_answers_are_refused():
     ],
 )
 def test_a_span_is_whole_characters_in_any_script(answer, ends, risky, marked):
-    layout = Layout(Reading(answer, Question("Q"), ends, [0] * len(ends), {}))
+    layout = TokenLayout(Reading(answer, Question("Q"), ends, [0] * len(ends), {}))
     (span,) = spans_of(answer, layout, np.isin(range(len(ends)), risky).astype(float), 0.5)
     assert answer[span["start"] : span["end"]] == marked
 

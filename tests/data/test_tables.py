@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lasttoken.core.errors import InvalidInput
-from lasttoken.data.tables import MISSING, Reading, Record, nested, read_table
+from lasttoken.data.tables import MISSING, Record, TableReading, nested, read_table
 from lasttoken.data.tables.text import MAX_ROW_CHARACTERS
 
 CLEAN = [{"text": 'Né, "quoted";\nnext', "label": "1"}, {"text": "plain", "label": "0"}]
@@ -20,7 +20,7 @@ JSONL = '{"text": "Né, \\"quoted\\";\\nnext", "label": "1"}\n{"text": "plain", 
 def records(path, content=None, **options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_table(path, Reading(["text"], ["label"], **options)))
+    return list(read_table(path, TableReading(["text"], ["label"], **options)))
 
 
 def read(path, content=None, **options):

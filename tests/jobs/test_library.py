@@ -17,7 +17,7 @@ from lasttoken.cli import app
 from lasttoken.core.errors import Conflict
 from lasttoken.jobs.data_dir import holding
 from lasttoken.jobs.time_left import Pace
-from lasttoken.review.traffic import Record, Traffic, new_answer_id
+from lasttoken.review.traffic import RecordedAnswer, Traffic, new_answer_id
 from lasttoken.store import pages as state_pages
 from lasttoken.store import states
 from lasttoken.store.writer import StoreWriter
@@ -118,7 +118,7 @@ def test_a_verifiers_versions_are_listed_promoted_and_deleted_with_it(http, data
 
 def test_recorded_traffic_is_listed_and_no_file_route_reaches_it(http, data):
     assert http.get("/library").json()["traffic"] is None
-    record = Record(new_answer_id(), "generate", "A private prompt", "An answer")
+    record = RecordedAnswer(new_answer_id(), "generate", "A private prompt", "An answer")
     Traffic(data).write([], [record.row()], None)
     assert (http.get("/library").json()["traffic"]["answers"], names(http)[0]) == (1, [ODD])
     assert http.get("/files/traffic/traffic.sqlite").status_code == 422

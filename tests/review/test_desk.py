@@ -15,7 +15,7 @@ from lasttoken.evaluation import report
 from lasttoken.review.certificates import Certificates
 from lasttoken.review.desk import Desk
 from lasttoken.review.sheets import read_marks
-from lasttoken.review.traffic import Record, new_answer_id
+from lasttoken.review.traffic import RecordedAnswer, new_answer_id
 from lasttoken.verifier.versions import Versions
 from tests.support.quizzes import train, write_quiz
 from tests.support.stores import planted, write_store
@@ -62,7 +62,7 @@ def serve(desk, count, right, answer="Right", **values):
     random, digest = np.random.default_rng(count), Verifier.load(desk.traffic.path.parents[1] / "verifiers/quiz").digest
     own = {"verifier": "quiz", "version": 1, "digest": digest, "accuracy": 0.8} | values
     records = [
-        Record(
+        RecordedAnswer(
             new_answer_id(),
             "answer",
             f"question {next(NUMBERS)}",

@@ -10,23 +10,23 @@ import pytest
 from lasttoken.core.errors import InvalidInput, NotFound
 from lasttoken.review import recorder as recording
 from lasttoken.review.recorder import Recorder
-from lasttoken.review.traffic import DAY, Record, Traffic
+from lasttoken.review.traffic import DAY, RecordedAnswer, Traffic
 from tests.support.admin import wait_for
 
 WRITER = """
 import itertools, pathlib, sys, time
 from lasttoken.review.recorder import Recorder
-from lasttoken.review.traffic import Record
+from lasttoken.review.traffic import RecordedAnswer
 recorder = Recorder(pathlib.Path(sys.argv[1]), keep=True)
 for number in itertools.count():
-    recorder.add(Record(f"{sys.argv[2]}{number}", "answer", "question", "answer", sys.argv[2], 1, "digest"))
+    recorder.add(RecordedAnswer(f"{sys.argv[2]}{number}", "answer", "question", "answer", sys.argv[2], 1, "digest"))
     time.sleep(0.001)
 """
 
 
 def record(number, **values):
     own = {"verifier": "quiz", "version": 1, "digest": "d", "accuracy": 0.8, "states": {4: np.full((2, 1024), number)}}
-    return Record(f"ans_{number}", "answer", f"private question {number}", "private answer", **own | values)
+    return RecordedAnswer(f"ans_{number}", "answer", f"private question {number}", "private answer", **own | values)
 
 
 def write(folder, records, **settings):

@@ -210,7 +210,9 @@ def test_each_decision_and_plain_answer_is_recorded_under_its_id(service, client
 def test_a_withdrawn_level_abstains_and_a_lower_one_does_not(service, client, quiz):
     folder = service.settings.data_dir / "verifiers"
     quiz.save(folder / "fallen")
-    Certificates(folder).save("fallen", quiz, Promises(withdrawn=[Withdrawal(accuracy=0.8, audit=0, time=1)]))
+    Certificates(folder).save(
+        "fallen", quiz, Promises(withdrawn=[Withdrawal(accuracy=0.8, audit=0, time=1, changed=1)])
+    )
     result = client.answer(QUESTIONS, "fallen", 0.8, seed=0)
     assert (result.answer, result.reason) == ([None] * 16, ["withdrawn"] * 16)
     assert any(client.answer(QUESTIONS, "fallen", 0.7, seed=0).answer)

@@ -9,10 +9,20 @@ from .arrow import read_hub, read_parquet
 from .delimited import read_delimited
 from .json_rows import read_json
 from .literals import nested
-from .record import MISSING, Notes, Reading, Record, Shown, column_key
+from .record import MISSING, ReadingNotes, Record, Shown, TableReading, column_key
 from .workbook import read_workbook
 
-__all__ = ["MISSING", "Notes", "Reading", "Record", "Shown", "column_key", "nested", "read_hub", "read_table"]
+__all__ = [
+    "MISSING",
+    "ReadingNotes",
+    "Record",
+    "Shown",
+    "TableReading",
+    "column_key",
+    "nested",
+    "read_hub",
+    "read_table",
+]
 
 _TEXT_READERS = {
     ".jsonl": read_json,
@@ -24,7 +34,7 @@ _TEXT_READERS = {
 _BINARY_READERS = {".parquet": read_parquet, ".xlsx": read_workbook, ".xlsm": read_workbook}
 
 
-def read_table(path: Path, reading: Reading) -> Iterator[Record]:
+def read_table(path: Path, reading: TableReading) -> Iterator[Record]:
     """The rows that are not blank. A row that cannot be read comes with a `fault`; a file that cannot, raises."""
     reader = _BINARY_READERS.get(path.suffix.lower()) or _TEXT_READERS.get(inner_suffix(path))
     if reader is None or path.is_dir():

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import InvalidInput, one_line
-from .record import Reading, Record
+from .record import Record, TableReading
 
 _ROWS_AT_ONCE = 256
 
 
-def read_parquet(path: Path, reading: Reading) -> Iterator[Record]:
+def read_parquet(path: Path, reading: TableReading) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -21,7 +21,7 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Record]:
         raise InvalidInput(f"{path} is not readable as Parquet ({one_line(error)})") from None
 
 
-def read_hub(name: str, subset: str | None, reading: Reading) -> Iterator[Record]:
+def read_hub(name: str, subset: str | None, reading: TableReading) -> Iterator[Record]:
     """`datasets` downloads it once, and maps it from its cache after that."""
     try:
         import datasets

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...core.compression import inner_suffix
 from ...core.errors import InvalidInput
-from .record import MAX_TITLE_LINES, Reading, Record, column_key
+from .record import MAX_TITLE_LINES, Record, TableReading, column_key
 from .text import MAX_ROW_CHARACTERS, read_lines
 
 _SEPARATORS = ",;\t|"
@@ -16,7 +16,7 @@ _NO_SEPARATOR = "\x1f"  # a file of one column has none, and a comma in it is te
 _QUOTING_ADVICE = "Set quoting to false if quotes in this file are plain text"
 
 
-def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
+def read_delimited(path: Path, reading: TableReading) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = read_lines(path, reading.encoding)
     start = list(islice(lines, MAX_TITLE_LINES + 1))
@@ -82,7 +82,7 @@ class _Rows:
     """
 
     def __init__(
-        self, path: Path, reading: Reading, separator: str, width: int, lines: _Lines, is_spaced: bool
+        self, path: Path, reading: TableReading, separator: str, width: int, lines: _Lines, is_spaced: bool
     ) -> None:
         self._path, self._reading, self._separator, self._width, self._lines = path, reading, separator, width, lines
         is_tsv = separator == "\t" or (separator == _NO_SEPARATOR and inner_suffix(path) == ".tsv")

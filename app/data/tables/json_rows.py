@@ -10,14 +10,14 @@ from typing import Any
 
 from ...core.compression import inner_suffix
 from ...core.errors import InvalidInput, TooLarge
-from .record import Reading, Record, column_key
+from .record import Record, TableReading, column_key
 from .text import MAX_ROW_CHARACTERS, read_lines
 
 MAX_DOCUMENT_CHARACTERS = 2**30
 _FILLED = re.compile(r"\S")
 
 
-def read_json(path: Path, reading: Reading) -> Iterator[Record]:
+def read_json(path: Path, reading: TableReading) -> Iterator[Record]:
     """Either layout is found under either name, so the content decides."""
     longest = MAX_DOCUMENT_CHARACTERS if inner_suffix(path) == ".json" else MAX_ROW_CHARACTERS
     lines = read_lines(path, reading.encoding, longest)
@@ -92,7 +92,7 @@ def _chosen(where: str, value: Any, split: str | None) -> Any:
     return {split: value[split]}
 
 
-def _rows(where: str, trail: str, value: Any, outer: list[tuple[str, Any]], reading: Reading) -> Iterator[Record]:
+def _rows(where: str, trail: str, value: Any, outer: list[tuple[str, Any]], reading: TableReading) -> Iterator[Record]:
     """An object that is no row, and holds one list of objects, stands for those. They inherit its other fields."""
     place = f"{where}, {trail}" if trail else where
     if isinstance(value, list) and not trail:

@@ -25,7 +25,7 @@ class Shown(str):
     number: float
 
 
-class Notes:
+class ReadingNotes:
     """What was readable but may not be as its author meant it: one sentence for each kind, however many rows."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TableReading:
     """What a reader looks for, and what the user has said about the file."""
 
     main: Collection[str]  # dotted paths, of which each row has one
@@ -51,7 +51,7 @@ class Reading:
     split: str | None = None  # a sheet, a key of a JSON document, or a Hub dataset's split
     encoding: str = "utf-8-sig"
     quoting: bool | None = None
-    notes: Notes = field(default_factory=Notes)
+    notes: ReadingNotes = field(default_factory=ReadingNotes)
 
     def has_main(self, names: Iterable[str]) -> bool:
         return bool(_known(names, self.main))

@@ -12,14 +12,14 @@ from typing import Any
 from xlfmt import format_value
 
 from ...core.errors import InvalidInput, LasttokenError, TooLarge, one_line
-from .record import MAX_TITLE_LINES, Reading, Record, Shown
+from .record import MAX_TITLE_LINES, Record, Shown, TableReading
 
 MAX_UNPACKED_BYTES = 2**31
 # Excel shows the first with as many digits as fit, and the others in the order of the reader's own country.
 _SHOWN_AS_STORED = {"General", "@", "mm-dd-yy", "m/d/yy h:mm"}
 
 
-def read_workbook(path: Path, reading: Reading) -> Iterator[Record]:
+def read_workbook(path: Path, reading: TableReading) -> Iterator[Record]:
     try:
         with zipfile.ZipFile(path) as archive:
             if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_UNPACKED_BYTES:
@@ -78,7 +78,7 @@ def _filled_in(sheet: Any, merged: dict[tuple[int, int], int]) -> Iterator[list[
         yield [cells.get(column, EMPTY_CELL) for column in range(max(cells, default=-1) + 1)]
 
 
-def _find_table(path: Path, book: Any, reading: Reading) -> tuple[str, int, list[str]]:
+def _find_table(path: Path, book: Any, reading: TableReading) -> tuple[str, int, list[str]]:
     """The sheet, the number of its header's row, and the header."""
     sheets = [sheet for sheet in book.worksheets if reading.split in (None, sheet.title)]
     if not sheets:
@@ -96,7 +96,7 @@ def _find_table(path: Path, book: Any, reading: Reading) -> tuple[str, int, list
     return tables[0]
 
 
-def _record(where: str, header: list[str], cells: Any, as_typed: Any, reading: Reading) -> Record:
+def _record(where: str, header: list[str], cells: Any, as_typed: Any, reading: TableReading) -> Record:
     for name, cell, typed in zip(header, cells, as_typed, strict=False):
         is_uncalculated = typed.data_type == "f" and cell.value is None and cell.data_type != "str"
         if name and (is_uncalculated or cell.data_type == "e"):

@@ -19,7 +19,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ...core.errors import Overloaded, Unavailable
-from ...review.traffic import Record
+from ...review.traffic import RecordedAnswer
 from ...server import failures
 from ...server.gateway import Gateway, Translate
 from ...server.json_reply import event_chunks
@@ -102,7 +102,7 @@ class _Reply:
         parts: DeploymentResponseGenerator,
         path: str,
         send: Send,
-        record: Callable[[Record], None],
+        record: Callable[[RecordedAnswer], None],
         hold: Callable[[int], None],
     ) -> None:
         self._record, self._hold = record, hold

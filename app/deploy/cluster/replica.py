@@ -15,7 +15,7 @@ from ray import serve
 from starlette.types import Message
 
 from ...core.settings import Settings
-from ...review.traffic import Record
+from ...review.traffic import RecordedAnswer
 from ...server.app import create_app
 from ...server.gateway import Gateway
 from ...server.lifecycle import SWITCH_SECONDS
@@ -28,10 +28,10 @@ class _Outbox:
     dropped = 0
 
     def __init__(self) -> None:
-        self._records: deque[Record] = deque()
+        self._records: deque[RecordedAnswer] = deque()
         self.add = self._records.append
 
-    def take(self) -> list[Record]:
+    def take(self) -> list[RecordedAnswer]:
         return [self._records.popleft() for _ in range(len(self._records))]
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class Replica:
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()
 
-    async def answer(self, path: str, body: bytes) -> AsyncIterator[tuple[list[Message], list[Record]]]:
+    async def answer(self, path: str, body: bytes) -> AsyncIterator[tuple[list[Message], list[RecordedAnswer]]]:
         """The app's ASGI messages for one POST, and new records. To the app, a cancelled call is a caller who left."""
         received: asyncio.Queue[Message] = asyncio.Queue()
         sent: asyncio.Queue[Message] = asyncio.Queue()
@@ -80,7 +80,7 @@ class Replica:
         """The model's facts, and this replica's own."""
         return await asyncio.to_thread(self._service.info), {"replica": _rank(), **self._place}
 
-    async def records(self) -> list[Record]:
+    async def records(self) -> list[RecordedAnswer]:
         return self._outbox.take()
 
     async def tokenizer_info(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ...core.errors import InvalidInput
 from ...data.dataset import Dataset, TableSettings
 from ...data.examples import Findings, read_examples, read_questions
 from ...data.question import Question
-from ...data.tables import Notes
+from ...data.tables import ReadingNotes
 from ...data.tables.text import read_lines
 from ...verifier.recipe import Recipe
 from .settings import AnswerSettings
@@ -26,7 +26,7 @@ class InputRow:
         return {name: value for name, value in own.items() if value is not None}
 
 
-def read_inputs(settings: AnswerSettings, recipe: Recipe | None, notes: Notes) -> list[InputRow]:
+def read_inputs(settings: AnswerSettings, recipe: Recipe | None, notes: ReadingNotes) -> list[InputRow]:
     """All at once, so that a bad row fails now and not hours in. With no recipe, the service says what is wrong."""
     if not (rows := list(_rows(settings, recipe or Recipe(), notes))):
         raise InvalidInput(f"{settings.input_file} has no questions")
@@ -39,7 +39,7 @@ def read_inputs(settings: AnswerSettings, recipe: Recipe | None, notes: Notes) -
     return rows
 
 
-def _rows(settings: AnswerSettings, recipe: Recipe, notes: Notes) -> Iterator[InputRow]:
+def _rows(settings: AnswerSettings, recipe: Recipe, notes: ReadingNotes) -> Iterator[InputRow]:
     file, reading = settings.input_file, settings.model_dump(include=set(TableSettings.model_fields))
     dataset = Dataset(**reading, input_file=file, prompt_template=recipe.prompt_template, mode="check")
     if settings.mode == "check":

@@ -12,7 +12,7 @@ from ...api.request import input_seeds
 from ...client.connection import Body
 from ...core.errors import Conflict, InvalidInput
 from ...core.files import atomic_path
-from ...data.tables import Notes
+from ...data.tables import ReadingNotes
 from ...verifier.recipe import Recipe
 from ..context import Context, JobResult
 from ..replies import Predict, keeping_replies, replies_folder
@@ -26,7 +26,7 @@ Line = dict[str, Any]
 
 
 def run(settings: AnswerSettings, context: Context) -> JobResult:
-    output, notes = settings.output, Notes()
+    output, notes = settings.output, ReadingNotes()
     verifier = context.predictor.verifier(settings.verifier)
     rows = read_inputs(settings, verifier["recipe"] and Recipe.model_validate(verifier["recipe"]), notes)
     context.warn(*notes.sentences())

@@ -19,7 +19,7 @@ from ..context import Context
 from .asking import Answered, Reply, RowRefused, ask
 from .batches import in_batches, samples_of
 from .settings import CollectSettings
-from .source import Examples
+from .source import CollectedExamples
 
 COMMIT_SECONDS = 1.0
 # How a file is read may change too: what counts is that the rows already done come out the same.
@@ -27,7 +27,7 @@ _FREE_TO_CHANGE = {"input_file", "output", "overwrite", "concurrency", "preview"
 _FREE_TO_CHANGE |= {"encoding", "quoting", "choice_key", "skip_bad_rows", "limit"}
 
 
-def fill(examples: Examples, context: Context, resume: bool) -> None:
+def fill(examples: CollectedExamples, context: Context, resume: bool) -> None:
     """Rows that the model refuses are added to the examples' `skipped`."""
     settings = examples.settings
     with ExitStack() as writers:
@@ -72,7 +72,7 @@ def fill(examples: Examples, context: Context, resume: bool) -> None:
     settings.receipts.unlink(missing_ok=True)
 
 
-def can_continue(examples: Examples, origin: Origin) -> bool:
+def can_continue(examples: CollectedExamples, origin: Origin) -> bool:
     settings = examples.settings
     if not holds_rows(settings.output):
         return False
@@ -94,7 +94,12 @@ class _Store:
     """A store that is being filled, and how far into the dataset it has come."""
 
     def __init__(
-        self, examples: Examples, settings: CollectSettings, resume: bool, writers: ExitStack, id_ending: str = ""
+        self,
+        examples: CollectedExamples,
+        settings: CollectSettings,
+        resume: bool,
+        writers: ExitStack,
+        id_ending: str = "",
     ) -> None:
         self.settings, self._grader, self._id_ending = settings, examples.grader, id_ending
         every, recorded = settings.every if settings.position == "all" else 0, _recorded(examples, settings)
@@ -124,11 +129,11 @@ def _fixed(settings: CollectSettings) -> dict[str, Any]:
     return own | {"grading_function": settings.grading_function_name, "mode": mode}
 
 
-def _recorded(examples: Examples, settings: CollectSettings) -> dict[str, Any]:
+def _recorded(examples: CollectedExamples, settings: CollectSettings) -> dict[str, Any]:
     return _fixed(settings) | examples.grader.record() | {"from_rows": sorted(examples.parts)}
 
 
-def _holds_the_first(store: StateStore, examples: Examples) -> bool:
+def _holds_the_first(store: StateStore, examples: CollectedExamples) -> bool:
     """Whether the rows that are done are still the dataset's first. Later ones may be corrected, or added."""
     cursor, samples, seen = store.manifest.cursor, iter(store), 0
     refused = len(cursor.get("refused", []))

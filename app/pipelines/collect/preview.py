@@ -8,13 +8,13 @@ from ...api.request import PredictRequest
 from ...core.strict import parse
 from ..context import Context
 from .batches import request
-from .source import Examples
+from .source import CollectedExamples
 
 PREVIEWED_ROWS = 5
 Render = Callable[[dict[str, Any]], tuple[str, int]]
 
 
-def preview(examples: Examples, context: Context) -> list[dict[str, Any]]:
+def preview(examples: CollectedExamples, context: Context) -> list[dict[str, Any]]:
     shown, render = [], _by_server(context) if context.url else _by_tokenizer(context)
     for example in islice(examples, PREVIEWED_ROWS):
         prompt, tokens = render(request([example], examples.settings, with_prompt_state=False))

@@ -9,7 +9,7 @@ from .filling import can_continue, fill
 from .preview import preview
 from .settings import CollectSettings
 from .size import state_size
-from .source import Examples
+from .source import CollectedExamples
 from .summary import summary
 from .trial import try_first
 
@@ -17,7 +17,7 @@ REPORTED_SKIPS = 100
 
 
 def run(settings: CollectSettings, context: Context) -> JobResult:
-    examples = Examples(settings, context)
+    examples = CollectedExamples(settings, context)
     context.warn(*examples.findings.notes.sentences())
     if settings.preview:
         counts = {"rows": len(examples), "samples": examples.samples}
@@ -38,7 +38,7 @@ def run(settings: CollectSettings, context: Context) -> JobResult:
     return JobResult([settings.output], summary(StateStore(settings.output)) | _skips(examples, context))
 
 
-def _skips(examples: Examples, context: Context) -> dict[str, Any]:
+def _skips(examples: CollectedExamples, context: Context) -> dict[str, Any]:
     if not (skipped := examples.findings.skipped):
         return {}
     first = [context.relative("{row}: {cause}".format(**each)) for each in skipped[:REPORTED_SKIPS]]

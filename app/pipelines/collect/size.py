@@ -7,12 +7,12 @@ from ...core.errors import TooLarge
 from ...core.files import free_bytes
 from ...store.states import GREEDY, Manifest, holds_rows
 from ..context import Context
-from .source import Examples
+from .source import CollectedExamples
 
 _SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 8, 200
 
 
-def state_size(examples: Examples, context: Context, layers: int, width: int) -> None:
+def state_size(examples: CollectedExamples, context: Context, layers: int, width: int) -> None:
     """Tells the job's watcher, and refuses a store that will not fit."""
     settings = examples.settings
     generated = examples.kinds["generate"] * (settings.n + (settings.sampling_temperature > 0))
@@ -34,7 +34,7 @@ def state_size(examples: Examples, context: Context, layers: int, width: int) ->
     context.status(size=f"{sentence}.", size_bytes=at_most)
 
 
-def _given_tokens(examples: Examples, context: Context) -> int:
+def _given_tokens(examples: CollectedExamples, context: Context) -> int:
     """About how many are kept of the texts and answers that the dataset has."""
     lengths, texts, settings = [], list[str](), examples.settings
     for example in examples:

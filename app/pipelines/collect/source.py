@@ -21,7 +21,7 @@ _TAUGHT_AT_ONCE = 64
 _TEACHERS_TOKENS = 4096  # room to reason
 
 
-class Examples:
+class CollectedExamples:
     """Its `settings` are the job's, with what a verifier's recipe and the dataset's columns add."""
 
     def __init__(self, given: CollectSettings, context: Context) -> None:

@@ -14,7 +14,7 @@ from ...core.errors import InvalidInput
 from ...core.files import atomic_write
 from ...data.dataset import Dataset
 from ...data.question import Question
-from ...data.tables import Reading, Record
+from ...data.tables import Record, TableReading
 from ...review.traffic import Recorded, Traffic
 from ...store.states import TRAFFIC
 from ..context import Context
@@ -49,7 +49,7 @@ class Recordings(Dataset):
     def needs_references(self) -> bool:
         return False
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: TableReading) -> Iterator[Record]:
         return (Record(f"The recorded answer {row['id']}", list(row.items())) for row in self.rows)
 
     def keep_in(self, store: Path) -> None:

@@ -9,7 +9,7 @@ from ...core.errors import InvalidInput
 from ..context import Context
 from .asking import ask
 from .batches import in_batches, samples_of
-from .source import Examples
+from .source import CollectedExamples
 from .summary import count, troubles
 
 _FEWEST_ROWS = 50  # below this the job is its own trial
@@ -17,7 +17,7 @@ _ROUNDS = (16, 32, 48)  # of rows; each is run only while all that came before l
 _NEARLY_ALL = 0.9
 
 
-def try_first(examples: Examples, context: Context) -> None:
+def try_first(examples: CollectedExamples, context: Context) -> None:
     if len(examples) < _FEWEST_ROWS:
         return
     settings = examples.settings

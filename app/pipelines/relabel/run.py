@@ -2,7 +2,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from ...data.tables import Notes
+from ...data.tables import ReadingNotes
 from ...store.edits import copy_store, replacing_store
 from ...store.sample import Sample
 from ...store.states import GREEDY, StateStore
@@ -15,7 +15,7 @@ _BATCH = 256
 
 
 def run(settings: RelabelSettings, context: Context) -> JobResult:
-    output, notes, counts = settings.output.resolve(), Notes(), Counter[str]()
+    output, notes, counts = settings.output.resolve(), ReadingNotes(), Counter[str]()
     receipts = output.with_name(f".{output.name}.receipts")  # outside the staging folder, which a new run clears
     with replacing_store(output) as staging:
         store = StateStore(settings.store)

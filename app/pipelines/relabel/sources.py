@@ -11,7 +11,7 @@ import regex
 from ...core.errors import InvalidInput
 from ...data.cells import Column, LabelKind, Layout, as_label, as_name, as_references, as_target
 from ...data.choices import AnswerKeys
-from ...data.tables import Notes, Record, read_table
+from ...data.tables import ReadingNotes, Record, read_table
 from ...grading.grader import Grader, attempt_of
 from ...store.sample import Sample
 from ...store.states import StateStore
@@ -39,7 +39,7 @@ class _Verdict(NamedTuple):
 
 
 class ByFile:
-    def __init__(self, settings: RelabelSettings, store: StateStore, notes: Notes) -> None:
+    def __init__(self, settings: RelabelSettings, store: StateStore, notes: ReadingNotes) -> None:
         self._store, self._notes = store, notes
         self._kind: LabelKind = settings.label_kind or store.manifest.settings.get("label_kind", "binary")
         self.settings = {"label_kind": self._kind}
@@ -122,7 +122,7 @@ class ByFile:
 
 
 class ByGrading:
-    def __init__(self, settings: RelabelSettings, store: StateStore, notes: Notes, grader: Grader) -> None:
+    def __init__(self, settings: RelabelSettings, store: StateStore, notes: ReadingNotes, grader: Grader) -> None:
         self._store, self._notes, self._file, self._grader = store, notes, settings.references_file, grader
         self.settings = grader.record() | ({"references_from": None} if self._file else {})
         self._given: dict[str, _References] = {}

@@ -12,7 +12,7 @@ from lasttoken.pipelines.context import Context
 from lasttoken.pipelines.kinds import collect
 from lasttoken.pipelines.paths import Paths
 from lasttoken.review.recorder import Recorder
-from lasttoken.review.traffic import Record
+from lasttoken.review.traffic import RecordedAnswer
 from lasttoken.store.states import StateStore
 from lasttoken.verifier.recipe import Recipe
 from tests.support.models import save_tiny
@@ -127,7 +127,7 @@ def test_recorded_questions_are_asked_once_each(job, tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
     recorder = Recorder(tmp_path, keep=True, max_mb=8, max_days=1)
     for number, given in enumerate(["Who?", chat, "Who?", [1, 2, 3], "x" * 300]):
-        recorder.add(Record(f"a{number}", "generate", given, "So."))
+        recorder.add(RecordedAnswer(f"a{number}", "generate", given, "So."))
     recorder.close()
     store = job(traffic=True, n=2, **YES_OR_NO)
     assert [(each.id, each.question, each.history, each.label) for each in store.greedy] == [

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from lasttoken.core.errors import TooLarge
 from lasttoken.corpus import batches
 from lasttoken.corpus.documents import Corpus
-from lasttoken.corpus.encoder import Encoder, Piece
+from lasttoken.corpus.encoder import Encoder, TextPiece
 from lasttoken.corpus.words import SAFE_PATTERNS
 from lasttoken.pipelines.tokenize.settings import TokenizeSettings
 from tests.support.corpora import DELIMITER, prose, small_tokenizer, wrapped
@@ -30,7 +30,7 @@ def encoder_for(tokenizer):
 
 def assert_equals_stock(tokenizer, encoder):
     documents = [prose(seed, 150, AWKWARD) for seed in range(20)]
-    tokens = encoder.encode([Piece(document.encode(), True, True) for document in documents])
+    tokens = encoder.encode([TextPiece(document.encode(), True, True) for document in documents])
     ours = [ids.tolist() for ids in np.split(tokens.ids, tokens.document_ends[:-1])]
     assert ours == [wrapped(tokenizer, document) for document in documents]
 
