@@ -4,9 +4,7 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
-from .reasoning import PROMPT_END_TOKENS, Markers
-
-__all__ = ["PROMPT_END_TOKENS"]
+from .reasoning import Markers
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _TAG = re.compile(r"\s*(<[\w|\uff5c\u2581:]+>|\[\w+\])")
@@ -49,7 +47,3 @@ def _family_template(tokenizer: Any, model_type: str | None) -> dict[str, Any]:
     anchors = template.get("start_anchor", [])
     anchors = [anchors] if isinstance(anchors, str) else anchors
     return template if any(anchor.partition(">")[0] in chat for anchor in anchors) else {}
-
-
-def awaited_marker(prompt_end: str, markers: Markers) -> str | None:
-    return markers.awaited(prompt_end)

@@ -91,6 +91,7 @@ class Body:
     budget: Bodies
     content: memoryview = field(init=False)
     counted: int = 0
+    left: threading.Event = field(default_factory=threading.Event)  # set once its sender has gone
 
     def count(self, size: int) -> None:
         """First its bytes, then what is made of them."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -121,7 +120,7 @@ class Gateway:
 
     async def answer(self, request: Request, model: type[BaseModel], translate: Translate) -> Response:
         """All that a request holds is counted until its reply's last byte is sent, or its caller is gone."""
-        service, left, progress = self.require_service(), threading.Event(), asyncio.Event()
+        service, progress = self.require_service(), asyncio.Event()
         loop, share = asyncio.get_running_loop(), Share(service.budget)
 
         def call_on_loop(function: Callable[[], None]) -> None:
@@ -133,12 +132,12 @@ class Gateway:
                 call_on_loop(progress.set)
 
         def submit(exchange: Exchange) -> "Call":
-            if left.is_set():
+            if body.left.is_set():
                 raise ClientDisconnect
             with renaming(exchange.names):
                 share.grow(exchange.reply_bytes)
                 return service.submit(
-                    exchange.request, exchange.extras, wake if exchange.request.stream else None, left
+                    exchange.request, exchange.extras, wake if exchange.request.stream else None, body.left
                 )
 
         def begin(data: Any) -> Response | tuple[Exchange, "Call | None"]:
@@ -150,7 +149,7 @@ class Gateway:
 
         async def watch() -> None:
             await request.receive()  # with the body read, only a disconnect is left to come
-            left.set()
+            body.left.set()
             progress.set()
 
         with ExitStack() as held:
@@ -167,7 +166,7 @@ class Gateway:
                 call.done.add_done_callback(lambda _: call_on_loop(in_queue.close))
                 if not exchange.request.stream:
                     await progress.wait()
-            if left.is_set():
+            if body.left.is_set():
                 raise ClientDisconnect
             if exchange.request.stream:
                 events = self._events(request, exchange, call, progress)

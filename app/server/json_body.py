@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import orjson
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from ..core.errors import InvalidInput, LasttokenError, TooLarge
 from ..core.settings import Settings
@@ -43,6 +43,8 @@ async def work_on(
     size = len(body.content)
 
     def run() -> _Result:
+        if body.left.is_set():  # while it waited for its turn
+            raise ClientDisconnect
         try:
             return work(_parse(body, settings.max_nesting, budget))
         except LasttokenError as error:
