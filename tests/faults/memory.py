@@ -103,6 +103,9 @@ def cases():
     return {
         "64 stalled uploads of 60 MB": partial(stall, callers=64),
         "4 times 64 prompts of 32,000 ids, `n` 256": partial(unread, body=many_rows, seconds=5),
+        "64 short prompts, `n` 256": partial(
+            unread, body=many_rows | {"inputs": ["Hi"] * 64}, callers=1, after_a_reply=True, seconds=0
+        ),
         "A text of 60 MB": partial(post, body={"inputs": TEXT}),
         "The same as a chat message": partial(post, body=chat, path="/v1/chat/completions"),
         "The same with an emoji": partial(post, body={"inputs": TEXT + "🦜"}, escaped=False),

@@ -27,5 +27,5 @@ def test_at_ten_times_the_queue_limit_the_excess_is_refused_and_the_rest_finishe
 
 
 def test_unread_replies_and_large_bodies_stay_within_the_memory_limit():
-    peaks = [peak for _, _, peak, _, _ in measure("8 replies|with an emoji", "--dtype", "float32")]
+    peaks = [peak for _, _, peak, _, _ in measure("8 replies|short prompts|same with an emoji", "--dtype", "float32")]
     assert len(peaks) == 3 and max(peaks) < ALLOWED_MB
