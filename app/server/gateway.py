@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import orjson
 from fastapi import APIRouter
@@ -63,12 +63,13 @@ class Exchange:
 
 
 Translate = Callable[[Any, "Service"], Exchange | dict[str, Any]]
+_Route = TypeVar("_Route", bound=Translate)
 
 
-def json_route(router: APIRouter, path: str, body: type[BaseModel], reply: Any) -> Callable[[Translate], Translate]:
+def json_route(router: APIRouter, path: str, body: type[BaseModel], reply: Any) -> Callable[[_Route], _Route]:
     """Serves POST `path` by a function, run in a thread, from a valid body to an Exchange or straight to the reply."""
 
-    def register(translate: Translate) -> Translate:
+    def register(translate: _Route) -> _Route:
         async def endpoint(request: Request) -> Response:
             return await gateway_of(request).answer(request, body, translate)
 

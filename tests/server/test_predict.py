@@ -15,6 +15,14 @@ def hub(smol_server):
     return InferenceClient(smol_server, token="unused")
 
 
+def test_many_forks_in_one_step_draw_what_each_input_draws_alone(scripted):
+    def drawn(inputs, seed):
+        parameters = {"n": 100, "temperature": 3, "max_new_tokens": 1, "seed": seed, "return_token_ids": True}
+        return scripted.post("/predict", json={"inputs": inputs, "parameters": parameters}).json()["token_ids"]
+
+    assert drawn([[10], [20], [30]], [1, 2, 3]) == [ids for at in (1, 2, 3) for ids in drawn([[10 * at]], [at])]
+
+
 def test_the_reply_holds_stocks_state_on_both_paths(smol_http):
     body = {"inputs": FRANCE, "parameters": {"max_new_tokens": 32, "return_token_ids": True}}
     for path in ("/predict", "/"):

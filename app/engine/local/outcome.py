@@ -16,6 +16,9 @@ from .sequence import Sequence
 from .steering import Steering
 from .step import Step
 
+_ROWS_DRAWN_AT_ONCE = 128
+_Entry = tuple[int, Sequence, Sequence]  # a row of logits, a sequence, and the one that it came from
+
 
 @dataclass
 class Outcome:
@@ -78,7 +81,9 @@ def _project(outcome: Outcome, states: dict[int, np.ndarray], members: list[tupl
 
 
 def _use_logits(outcome: Outcome, places: list[tuple[Sequence, int]], logits: Tensor, steering: Steering) -> None:
-    scoring, known, drawing = [], [], []  # each entry is a row of `logits`, a sequence, and the one that it came from
+    scoring: list[_Entry] = []
+    drawing: list[_Entry] = []
+    known: list[int] = []
     for row, (sequence, position) in enumerate(places):
         if sequence in outcome.broken:
             continue
@@ -87,9 +92,17 @@ def _use_logits(outcome: Outcome, places: list[tuple[Sequence, int]], logits: Te
             known.append(sequence.prompt[position + 1])
         else:
             drawing += [(row, each, sequence) for each in (sequence, *_fork(outcome, sequence))]
-    if not (entries := scoring + drawing):
-        return
+    # Each fork needs a copy of its row of logits, and a step can have thousands of forks.
+    size = max(len(logits), _ROWS_DRAWN_AT_ONCE)
+    for start in range(0, max(len(drawing), bool(scoring)), size):
+        _pick(outcome, scoring, known, drawing[start : start + size], logits, steering)
+        scoring, known = [], []
 
+
+def _pick(
+    outcome: Outcome, scoring: list[_Entry], known: list[int], drawing: list[_Entry], logits: Tensor, steering: Steering
+) -> None:
+    entries = scoring + drawing
     tokens = [sampler.sent_to(logits, np.array(known))] if known else []
     if drawing:
         rows, sequences, origins = map(list, zip(*drawing, strict=True))

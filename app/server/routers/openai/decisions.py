@@ -103,6 +103,6 @@ def _with_fields(asked: str | list[Any], fields: dict[str, Any]) -> Any:
         return asked
     if taken := fields.keys() & {"question", "messages", "role"}:
         raise InvalidInput("not a field: the question is the prompt, or the last message", f"fields.{min(taken)}")
-    if isinstance(asked[0], Message):
+    if isinstance(asked, list) and isinstance(asked[0], Message):
         return fields | {"messages": [message.for_template() for message in asked]}
     return fields | {"question": asked}

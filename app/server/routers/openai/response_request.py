@@ -161,7 +161,7 @@ class ResponseRequest(ChatOptions):
 
     def as_chat(self) -> ChatRequest:
         choice, shape = self.tool_choice, dict(self.text.format or {})
-        own = {
+        own: dict[str, Any] = {
             "messages": self._messages(),
             "max_completion_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
