@@ -26,7 +26,7 @@ class Sequence:
         self.finish_reason: EndReason | None = None
 
         self.prompt_logprobs: list[TokenLogprob] = []
-        self.span = self.wanted.span and SpanReader(self.wanted.span, self.wanted.layers)
+        self.span = SpanReader(self.wanted.span, self.wanted.layers) if self.wanted.span else None
         self._states: dict[int, ByLayer] = {}  # by position
         self._missing = set(self.wanted.positions)
 
