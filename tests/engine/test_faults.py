@@ -42,7 +42,13 @@ def request(prompt, **parameters):
 def hold(service):
     """Stops the engine inside a callback, until the returned event is set."""
     held, release = threading.Event(), threading.Event()
-    call = service.submit(request(PROMPT, max_new_tokens=200), on_progress=lambda: (held.set(), release.wait()))
+
+    def stop_here():
+        if threading.current_thread() is not threading.main_thread():  # which hears of its own cancelling
+            held.set()
+            release.wait()
+
+    call = service.submit(request(PROMPT, max_new_tokens=200), on_progress=stop_here)
     held.wait()
     return call, release
 
