@@ -88,7 +88,8 @@ def test_int8_products_of_extreme_rows():
     inputs = torch.tensor([1e20, 1e-20, 0, 1, 1])[:, None].repeat(1, 4096)
     inputs[3, 7], inputs[4, 4000] = torch.nan, torch.inf
     found = PackedMatrices([weight], None, int8=True).linear(inputs)
-    torch.testing.assert_close(found[:3], inputs[:3] @ rounded_to_int8(weight).T, atol=0, rtol=1e-5)
+    expected = inputs[:3].double() @ rounded_to_int8(weight).double().T
+    torch.testing.assert_close(found[:3].double(), expected, atol=0, rtol=1e-5)
     assert not found[3:].isfinite().any()
 
 

@@ -35,6 +35,8 @@ def test_sigterm_lets_accepted_requests_finish_and_the_log_holds_no_secret(scrip
             scripted_model,
             "--kernels",
             "torch",
+            "--device",
+            "cpu",  # or a CUDA build warns that it has no card
             "--drain-seconds",
             "120",
             env={"LASTTOKEN_API_KEY": "sesame"},
@@ -51,7 +53,7 @@ def test_sigterm_lets_accepted_requests_finish_and_the_log_holds_no_secret(scrip
         assert server.process.wait(60) == 0
         log = server.log()
     assert "POST /predict 200" in log and "id=trace-1" in log
-    assert not any(word in log for word in ("private", "sesame", "Traceback", "WARNING"))
+    assert not any(word in log for word in ("private", "sesame", "Traceback", "WARNING")), log
 
 
 def test_health_is_503_during_the_load_and_a_request_that_outlasts_the_drain_is_told_so(scripted_model):
