@@ -12,5 +12,5 @@ from .kinds import Resume, Url, command_of, run_here
 def register(app: typer.Typer) -> None:
     @command_of(app, run_eval)
     def command(url: Url = None, resume: Resume = False, **values: Any) -> None:
-        typer.echo(as_table(run_here(run_eval, url=url, resume=resume, **values).report))
-        typer.echo(f"Saved in {values['output']}")
+        report = run_here(run_eval, url=url, resume=resume, **values).report
+        typer.echo("\n".join([as_table(report), *report.get("warnings", []), f"Saved in {values['output']}"]))

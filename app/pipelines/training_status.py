@@ -20,6 +20,7 @@ def status_callback(context: Context) -> Callback:
             told_alerts = len(trainer.alerts)
             context.progress(step, trainer.total_steps, "steps")
             context.status(
+                network=trainer.config.output_dir and trainer.config.output_dir.name,
                 step=step,
                 losses=losses,
                 loss_weights=dict(trainer.loss_weights),

@@ -20,6 +20,7 @@ from lasttoken.engine.local.scheduling.scheduler import Scheduler
 from lasttoken.engine.protocol import Failure, Prompt, Request
 from lasttoken.engine.sampling import Sampling
 from lasttoken.model.loading import Checkpoint, ModelSource
+from tests.support.admin import wait_for
 from tests.support.models import VOCABULARY, save_tiny
 from tests.support.services import ask, assert_exact_states, assert_greedy, service_on
 from tests.support.stock import TOLERANCE, Stock, difference
@@ -251,7 +252,8 @@ def test_a_caller_that_leaves_frees_its_memory_at_the_next_step(model):
         release.set()
         with pytest.raises(Cancelled):
             call.reply()
-        assert (service.stats().steps, service.stats().running, service.stats().kv_used_tokens) == (1, 0, 0)
+        wait_for(lambda: not service.stats().running, 60)  # the call ends before the engine has heard
+        assert (service.stats().steps, service.stats().kv_used_tokens) == (1, 0)
 
 
 def test_a_full_queue_refuses_at_once(model):

@@ -25,7 +25,6 @@ from ...store.states import StateStore
 from ...upstream.client import upstream
 from ...verifier.fit.answered import AnsweredStates
 from ...verifier.fit.questions import Asked
-from ...verifier.fit.tokens import scores_at
 from ...verifier.verifier import Verifier
 from ...verifier.versions import FOLDER
 from ..context import Context, JobResult
@@ -98,7 +97,12 @@ def _scores(verifier: Verifier, data: AnsweredStates) -> Array:
     for layer, tokens in product(layers, {False, bool(by_token and store.manifest.every)}):
         store.verify(store.file(layer, tokens=tokens))
     is_checked = verifier.checker and not verifier.running
-    scores = scores_at(verifier, data, np.arange(len(store))) if is_checked else verifier.score(store)
+    if is_checked:
+        from ...verifier.fit.tokens import scores_at  # it needs torch, which nothing else here does
+
+        scores = scores_at(verifier, data, np.arange(len(store)))
+    else:
+        scores = verifier.score(store)
     if len(bad := [row for row in np.flatnonzero(~np.isfinite(scores)) if not store.samples[row].hit_cap]):
         raise InvalidInput(f"{store.path} has non-finite states in {len(bad)} rows, first in row {bad[0]}")
     return scores

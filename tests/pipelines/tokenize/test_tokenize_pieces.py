@@ -71,7 +71,7 @@ def test_pieces_of_a_huge_document_equal_one_encode(tmp_path, monkeypatch, famil
     tokenizer = small_tokenizer(family, pattern)
     encoder = encoder_for(tokenizer)
 
-    (batch,) = batches.read_batches(Corpus([tmp_path / "huge.txt"], DELIMITER), encoder, batches.Span())
+    (batch,) = batches.read_batches(Corpus([tmp_path / "huge.txt"], DELIMITER), encoder, batches.TextRange())
     assert len(batch.pieces) > 5
     assert any(piece.lead for piece in batch.pieces)
     assert encoder.encode(batch.pieces).ids.tolist() == wrapped(tokenizer, document)
@@ -83,7 +83,9 @@ def test_a_file_with_no_delimiter_is_never_held_whole(tmp_path, tokenizer, monke
     corpus, encoder = Corpus([tmp_path / "huge.txt"], DELIMITER), encoder_for(tokenizer)
     tracemalloc.start()
     read = sum(
-        len(piece.text) for batch in batches.read_batches(corpus, encoder, batches.Span()) for piece in batch.pieces
+        len(piece.text)
+        for batch in batches.read_batches(corpus, encoder, batches.TextRange())
+        for piece in batch.pieces
     )
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -3,6 +3,7 @@
 import openai
 import pytest
 
+from lasttoken import Client
 from tests.server.console.browsing import field_called, fill_in, fits_a_phone, press, visit
 from tests.server.test_story import BEFORE, ask, is_right, save_model
 from tests.support.admin import AdminClient, wait_for
@@ -63,7 +64,13 @@ def test_traffic_is_trained_on_reviewed_by_keyboard_served_and_promoted(browser,
 
         press(page, "Try pets in the playground")
         expect(field_called(page, "accuracy")).to_have_value("0.8")
-        fill_in(page, Prompt="Question 1 about cats")
+        questions = [f"Question {2000 + number} about {topic}" for number in range(20) for topic in ("cats", "dogs")]
+        with Client(recording.url) as direct:
+            given = direct.answer(questions, "pets", 0.8)
+        _, surest = max(
+            (c, q) for c, q, answer in zip(given.confidence, questions, given.answer, strict=True) if answer
+        )
+        fill_in(page, Prompt=surest)
         press(page, "Ask")
         press(page, "It is right")
         wait_for(lambda: admin.get("/traffic").json()["feedback"] == 1)

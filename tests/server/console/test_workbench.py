@@ -81,10 +81,11 @@ def test_from_a_file_with_a_bad_row_to_an_evaluation(page, server):
 
 
 @pytest.mark.slow
-def test_a_mended_file_resumes_its_job_and_the_stored_one_stays(page, admin, server):
+def test_a_mended_file_resumes_its_job_and_the_stored_one_stays(page, admin, api, server):
     broken = '{"text": "One."}\n{"text": broken\n'
     admin.put("/files/corpus.jsonl", content=broken).raise_for_status()
-    job = admin.ended(admin.submit("tokenize", input_file="corpus.jsonl", format="packed", output_prefix="corpus"))
+    settings = {"input_file": "corpus.jsonl", "format": "packed", "output_prefix": "corpus"}
+    job = admin.ended(admin.submit("tokenize", model_id=api.get("/info").json()["model"], **settings))
     page.goto(f"{server.url}/console#jobs/{job['id']}")
     mended = {"name": "any.jsonl", "mimeType": "text/plain", "buffer": broken.replace("broken", '"Two."}').encode()}
     field_called(page, "A mended corpus.jsonl").set_input_files(mended)

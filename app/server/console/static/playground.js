@@ -13,10 +13,10 @@ let isRecorded = false;
 export function showPlayground(signal) {
   let wanted = takeHanded();
   poll(signal, async () => {
+    const traffic = await getJson("admin/traffic", signal).catch(() => ({}));
+    isRecorded = traffic.record || traffic.record_plain;
     await loadQuestion(signal, wanted);
     wanted = undefined;
-    const traffic = await getJson("admin/traffic", signal);
-    isRecorded = traffic.record || traffic.record_plain;
     return 3; // a job may bring a new verifier
   });
 }
