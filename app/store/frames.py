@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,9 @@ import pyarrow.parquet as pq
 
 from ..core.errors import InvalidInput
 from ..core.files import atomic_path
-from .states import StateStore
+
+if TYPE_CHECKING:
+    from .states import StateStore
 
 _ROWS_AT_ONCE = 8192
 _OWN = {
@@ -31,7 +33,7 @@ _OWN = {
 _PLAIN: list[tuple[set[type], Any]] = [({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64())]
 
 
-def to_pandas(store: StateStore, layers: Sequence[int]) -> Any:
+def to_pandas(store: "StateStore", layers: Sequence[int]) -> Any:
     try:
         import pandas as pd
     except ImportError:
@@ -44,7 +46,7 @@ def to_pandas(store: StateStore, layers: Sequence[int]) -> Any:
     return frame
 
 
-def to_parquet(store: StateStore, path: Path, layers: Sequence[int]) -> None:
+def to_parquet(store: "StateStore", path: Path, layers: Sequence[int]) -> None:
     """In flat memory. A kept column of nested or mixed values is written as JSON text."""
     states = {_state_column(store, layer): store.layer(layer) for layer in layers}
     types = _OWN | _kept_types(store) | dict.fromkeys(states, pa.list_(pa.float32(), store.manifest.width))
@@ -61,17 +63,17 @@ def to_parquet(store: StateStore, path: Path, layers: Sequence[int]) -> None:
             writer.write_table(pa.table(columns, writer.schema))
 
 
-def _state_column(store: StateStore, layer: int) -> str:
+def _state_column(store: "StateStore", layer: int) -> str:
     return Path(store.file(layer)).stem
 
 
-def _parts(store: StateStore) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+def _parts(store: "StateStore") -> Iterator[tuple[int, list[dict[str, Any]]]]:
     samples = iter(store)
     for start in range(0, len(store), _ROWS_AT_ONCE):
         yield start, [sample.flat() for sample in islice(samples, _ROWS_AT_ONCE)]
 
 
-def _kept_types(store: StateStore) -> dict[str, Any]:
+def _kept_types(store: "StateStore") -> dict[str, Any]:
     seen: dict[str, set[type]] = defaultdict(set)
     for sample in store:
         for name, value in sample.flat().items():
