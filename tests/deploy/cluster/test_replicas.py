@@ -177,7 +177,7 @@ def test_collect_survives_a_killed_worker(servers, data):
     rows = [{"question": f"What is {number} + 1?", "answers": [str(number + 1)]} for number in range(192)]
     (data / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {"input_file": str(data / "questions.jsonl"), "n": 2, "max_new_tokens": 8, "concurrency": 2}
-    run_on_both(servers, "collect", **settings, output="store")
+    run_on_both(servers, "collect", **settings, output="store", trial=False)
     spread, local = StateStore(data / "store"), StateStore(servers[1].folder / "data" / "store")
     assert len(spread) == 2 * len(rows)
     assert [(row.id, row.text, row.label) for row in spread] == [(row.id, row.text, row.label) for row in local]
