@@ -5,7 +5,7 @@ from collections.abc import Container
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ....model.spec import AttentionSpec, ModelSpec, RecurrentSpec
 from ..kernels.batch import PackedBatch, copy_rows
@@ -16,7 +16,7 @@ from ..kernels.cpu.lean_step import Inputs, Memory, Work, lean_step
 from ..kernels.cpu.packing import unpacked_rows
 from ..kernels.cpu.recurrent import Chunks
 from ..kernels.cpu.team import team_size
-from ..kernels.cpu.tiles import ROWS, aligned, as_tensor, element_type, elements, round_up
+from ..kernels.cpu.tiles import ROWS, Buffers, aligned, as_tensor, element_type, elements, round_up
 from ..sequence import Sequence
 from ..step import BLOCK_TOKENS, Step
 from .base import StepOutput
@@ -31,7 +31,7 @@ class LeanRunner:
         self._vocabulary = outline.parameters["model.embed_tokens.weight"][0][0]
         self._threads = team_size()
         self._embeddings, self._model, self._hybrid = take_weights(outline, tensors)
-        self._buffers: dict[str, NDArray] = {}
+        self._buffer = Buffers()
 
     def allocate(self, spec: ModelSpec, blocks: int, slots: int) -> None:
         model = self._model
@@ -128,9 +128,3 @@ class LeanRunner:
             out=buffer("out", heads, width),
         )
         return hybrid.Hybrid(weights, Chunks(batch.first_rows, batch.counts, batch.state_slots), memory)
-
-    def _buffer(self, name: str, size: int, dtype: DTypeLike = np.float32) -> NDArray:
-        """Kept between steps: fresh memory would cost a page fault every 4 KiB."""
-        if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = aligned(2 * size, dtype=dtype)
-        return self._buffers[name][:size]

@@ -1,13 +1,11 @@
 """Linear layers and mixtures of experts on the compiled product."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -18,7 +16,7 @@ from .products import Scratch, product, scratch
 from .rows import copy_row
 from .simd import LANES, pointer
 from .team import Member, claim_rows, entry_point, team_size
-from .tiles import GROUP, ROWS, TILE, Elements, aligned, elements, round_up, row_of
+from .tiles import GROUP, ROWS, TILE, Buffers, Elements, elements, round_up, row_of
 
 
 class _Work(NamedTuple):
@@ -31,15 +29,7 @@ class _Work(NamedTuple):
     room: Scratch
 
 
-_of_thread = threading.local()
-
-
-def _kept(name: str, size: int, dtype: DTypeLike) -> NDArray:
-    """One scratch array serves all of an engine's layers, which run one after another."""
-    arrays = vars(_of_thread)
-    if name not in arrays or len(arrays[name]) < size:
-        arrays[name] = aligned(2 * size, dtype=dtype)
-    return arrays[name][:size]
+_buffers = Buffers()  # for all of an engine's layers, which run one after another
 
 
 class PackedMatrices:
@@ -56,7 +46,7 @@ class PackedMatrices:
         """Rows `sources` of `inputs`, each run of them times its own matrix."""
         out = inputs.new_empty(len(sources), self._matrices.biases.shape[1])
         tiled = inputs.new_empty(round_up(len(sources), ROWS), inputs.shape[1])
-        room = scratch(team_size(), len(tiled), inputs.shape[1], _kept)
+        room = scratch(team_size(), len(tiled), inputs.shape[1], _buffers)
         work = _Work(self._matrices, elements(inputs), sources, ends, elements(out), elements(tiled), room)
         _products(len(room.sums), work)
         return out[:, : self._outputs]

@@ -1,12 +1,11 @@
 """Matrix products of tiled rows and packed weights."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from .compiler import Definition, kernel
 from .finish import Target, finish
@@ -31,7 +30,7 @@ from .simd import (
     total,
 )
 from .team import Member, claim, claim_rows
-from .tiles import GROUP, PANEL, ROWS, TILE, Floats, round_up, row_of
+from .tiles import GROUP, PANEL, ROWS, TILE, Buffers, Floats, round_up, row_of
 
 _BLOCK_BYTES = 300_000  # of rows, which stay in a core's own cache while the weights stream past
 _FEWEST_TILES = 36 // ROWS  # with fewer rows than this in a block, memory cannot bring the weights fast enough
@@ -45,8 +44,8 @@ class Scratch(NamedTuple):
     scales: Floats  # of the int16 rows, each in every lane
 
 
-def scratch(threads: int, rows: int, inputs: int, buffer: Callable[[str, int, DTypeLike], NDArray]) -> Scratch:
-    """For products of up to so many rows and inputs. `buffer` gives an aligned array for a name, a size and a type."""
+def scratch(threads: int, rows: int, inputs: int, buffer: Buffers) -> Scratch:
+    """For products of up to so many rows and inputs."""
     return Scratch(
         buffer("sums", threads * (room_floats(inputs) if IN_USE else 2 * TILE), np.float32).reshape(threads, -1),
         buffer("operand", round_up(rows, BAND) * inputs, np.int16),

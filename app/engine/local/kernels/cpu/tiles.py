@@ -8,6 +8,8 @@ In int8 a segment covers 32 inputs: each column's bfloat16 scale, and then [16][
 The tiles that it is multiplied by are int16, as [rows / ROWS][width / 32][ROWS][32].
 """
 
+import threading
+
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
@@ -39,6 +41,18 @@ def aligned(*shape: int, dtype: DTypeLike = np.float32) -> NDArray:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.zeros(size + CACHE_LINE, np.uint8)
     return raw[CACHE_LINE - raw.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+
+class Buffers(threading.local):
+    """Aligned arrays that a thread keeps between steps: fresh memory would cost a page fault every 4 KiB."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, NDArray] = {}
+
+    def __call__(self, name: str, size: int, dtype: DTypeLike = np.float32) -> NDArray:
+        if name not in self._kept or len(self._kept[name]) < size:
+            self._kept[name] = aligned(2 * size, dtype=dtype)
+        return self._kept[name][:size]
 
 
 def elements(tensor: torch.Tensor) -> NDArray:
