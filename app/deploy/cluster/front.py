@@ -23,6 +23,7 @@ from ...review.traffic import RecordedAnswer
 from ...server import failures
 from ...server.gateway import Gateway, Translate
 from ...server.json_reply import event_chunks
+from ...service.budget import SMALL_BYTES
 from .deployment import CHECK_SECONDS, Deployment, losing_replicas
 
 _COUNTED_HERE = (
@@ -63,7 +64,8 @@ class Front(Gateway):
             """A replica lets go of a reply once it is here, so those that callers have yet to read count here."""
             nonlocal held
             held, self._reply_bytes = held + size, self._reply_bytes + size
-            if self._reply_bytes > max(held, limit := self.settings.max_open_reply_bytes):
+            limit = self.settings.max_open_reply_bytes
+            if size > 0 and held > SMALL_BYTES and self._reply_bytes > max(held, limit):
                 raise Overloaded(f"Replies that are not yet read fill max_open_reply_bytes, {limit}; try again")
 
         reply = _Reply(deployment.answer(scope["path"], body), scope["path"], send, deployment.recorder.add, hold)
@@ -95,7 +97,10 @@ class _Relayed(Response):
 
 
 class _Reply:
-    """Events go out as they come. Any other reply waits until it is whole, so that a lost replica is a clean 503."""
+    """An event goes out once it is whole, and so does any other reply, so that a lost replica is a clean error.
+
+    Ray buffers without limit what is not taken from it. So all is taken at once, and counts here until it is sent.
+    """
 
     def __init__(
         self,
@@ -111,34 +116,58 @@ class _Reply:
         self._send = send
         self.cancel = parts.cancel
         self.has_begun = False
+        self._partial: list[Message] = []
+        self._whole: asyncio.Queue[Message] = asyncio.Queue()
 
     async def pass_on(self) -> None:
+        sending = asyncio.create_task(self._send_all())
         try:
-            with losing_replicas():
-                await self._pass_messages()
-        except Unavailable as error:
-            if not self.has_begun:
-                raise
-            event = b"".join(event_chunks([failures.render(self._path, error)[1]]))
-            await self._send({"type": "http.response.body", "body": event})
+            try:
+                with losing_replicas():
+                    await self._take_all()
+            except (Unavailable, Overloaded) as error:
+                if not self.has_begun:
+                    raise
+                self.cancel()
+                self._hold(-_size(self._partial))
+                self._partial.clear()
+                event = b"".join(event_chunks([failures.render(self._path, error)[1]]))
+                self._whole.put_nowait({"type": "http.response.body", "body": event})
+            await sending
+        finally:
+            sending.cancel()
 
-    async def _pass_messages(self) -> None:
-        held: list[Message] = []
+    async def _take_all(self) -> None:
+        is_stream = False
         async for messages, records in self._parts:
             for record in records:
                 self._record(record)
-            if not self.has_begun:
-                self._hold(sum(len(message.get("body", b"")) for message in messages))
-            if not (held := held + messages):
-                continue
-            is_whole = held[-1]["type"] == "http.response.body" and not held[-1].get("more_body")
-            if self.has_begun or is_whole or "text/event-stream" in Headers(scope=held[0]).get("content-type", ""):
-                self.has_begun = True
-                while held:
-                    await self._send(held.pop(0))
-            if is_whole:
-                return
+            for message in messages:
+                self._partial.append(message)
+                self._hold(_size([message]))
+                if message["type"] == "http.response.start":
+                    is_stream = "text/event-stream" in Headers(scope=message).get("content-type", "")
+                if _is_last(message) or (is_stream and message.get("body", b"\n\n").endswith(b"\n\n")):
+                    self.has_begun = True
+                    while self._partial:
+                        self._whole.put_nowait(self._partial.pop(0))
+                if _is_last(message):
+                    return
         raise Unavailable("A replica broke off its reply; send the request again")
+
+    async def _send_all(self) -> None:
+        while not _is_last(message := await self._whole.get()):
+            await self._send(message)
+            self._hold(-_size([message]))
+        await self._send(message)
+
+
+def _is_last(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")
+
+
+def _size(messages: list[Message]) -> int:
+    return sum(len(message.get("body", b"")) for message in messages)
 
 
 def _with_replicas(deployment: Deployment, own: list[Metric]) -> list[Metric]:

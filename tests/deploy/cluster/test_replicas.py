@@ -2,7 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import httpx
 import numpy as np
@@ -31,6 +31,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(tiny_llama, data):
     flags, env = ["--model", tiny_llama, "--dtype", "float32", "--kernels=torch"], {"LASTTOKEN_API_KEY": KEY}
+    flags += ["--max-open-reply-bytes", 2**25]
     with (
         serve(*flags, "--replicas", 2, "--record-plain", "--data-dir", data, env=env, wait=False) as cluster,
         serve(*flags, "--allowed-dirs", data, env=env) as single,
@@ -123,6 +124,18 @@ def test_a_caller_who_leaves_frees_the_replica(cluster):
         next(reply.iter_lines())
     wait_for(lambda: not per_replica(cluster, "running").any())
     assert per_replica(cluster, "generated_tokens_total").sum() - before < 8 * 1000
+
+
+def test_streams_that_nobody_reads_end_at_the_limit_and_small_requests_go_on(cluster):
+    options = {"max_new_tokens": 250, "ignore_eos": True, "n": 12, "position": "all", "layers": [0, 1, 2]}
+    body = question(0, **options) | {"stream": True}  # about 14 MB, most of it in its last event
+    with ExitStack() as unread:
+        streams = [unread.enter_context(cluster.stream("POST", "/predict", json=body)) for _ in range(8)]
+        wait_for(lambda: not per_replica(cluster, "open_reply_bytes").any(), seconds=120)
+        assert cluster.post("/predict", json=question(1)).status_code == 200
+        ends = [json.loads(each.read().rstrip().rpartition(b"\n")[2].removeprefix(b"data: ")) for each in streams]
+    assert {end.get("error_type") for end in ends} == {None, "overloaded"}
+    assert b'"hidden"' in cluster.post("/predict", json=body).content
 
 
 def test_a_new_verifier_reaches_every_replica(cluster, data):
