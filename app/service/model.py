@@ -59,6 +59,20 @@ def open_model(settings: Settings) -> ServedModel:
         raise LoadFailed(f"Cannot run the model {settings.model}: {one_line(error)}") from error
 
 
+def weights_in_folder(settings: Settings) -> str | None:
+    """The first part of its fingerprint, without loading it."""
+    try:
+        checkpoint = Checkpoint(ModelSource(settings.model, **_chosen(settings, ModelSource)))
+        return _weights(checkpoint, load_tokenizer(*checkpoint.tokenizer_source, settings.trust_remote_code))
+    except Exception:  # loading it will name the cause
+        return None
+
+
+def _weights(checkpoint: Checkpoint, tokenizer: Any) -> str:
+    samples = weight_samples(checkpoint.folder) + ([checkpoint.adapter.digest()] if checkpoint.adapter else [])
+    return weights_digest(samples, shape_of(checkpoint.config), tokenizer.get_vocab())
+
+
 def _chosen(settings: Settings, kind: Any) -> dict[str, Any]:
     return settings.model_dump(include={field.name for field in fields(kind)})
 
@@ -79,8 +93,7 @@ def _open_here(source: ModelSource, options: EngineOptions) -> ServedModel:
     tokenizer = load_tokenizer(*checkpoint.tokenizer_source, source.trust_remote_code)
     codec = TextCodec(tokenizer, end_tokens, vocabulary, model_type := checkpoint.config.model_type)
     engine = build_engine(checkpoint.load, options, lambda: codec, stored)
-    samples = weight_samples(checkpoint.folder) + ([checkpoint.adapter.digest()] if checkpoint.adapter else [])
-    weights = weights_digest(samples, shape_of(checkpoint.config), tokenizer.get_vocab())
+    weights = _weights(checkpoint, tokenizer)
     identity = fingerprint(weights, checkpoint.config, checkpoint.folder, codec, options.quantize)
     if notes and _loads_by_name(tokenizer, checkpoint):
         kind = type(tokenizer).__name__

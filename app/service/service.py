@@ -24,7 +24,7 @@ from .budget import Budget, Share
 from .call import Call, Outlets, PlainCall
 from .deciding import DecidingCall
 from .limits import bytes_to_start, check_limits
-from .model import open_model
+from .model import open_model, weights_in_folder
 from .planning import RequestPlan, verifier_field
 from .results import Extras
 from .scored import scored_request
@@ -222,12 +222,17 @@ class Service:
 
 def _in_the_verifiers_precision(settings: Settings, verifiers: Verifiers) -> Settings:
     """`auto` is the precision of this model's verifiers, where they agree. Those that decide have the say."""
-    # Its fingerprint is known only once it is loaded, so they go by its name, or by lying in its folder.
-    model, found = Path(settings.model), list[Verifier]()
-    is_exported = settings.data_dir.resolve().is_relative_to(model.resolve())
-    for name in verifiers.names() if settings.dtype == "auto" and not settings.vllm_url else ():
+    if settings.dtype != "auto" or settings.vllm_url:
+        return settings
+    stored = list[Verifier]()
+    for name in verifiers.names():
         with suppress(InvalidInput):
-            found += [each for each in [verifiers.get(name)] if is_exported or Path(each.model).name == model.name]
+            stored.append(verifiers.get(name))
+    # A Hub model's weights may not be here yet, so it goes by its name. A folder's own name may say nothing.
+    model = Path(settings.model)
+    found = [each for each in stored if Path(each.model).name == model.name]
+    if len(found) < len(stored) and model.is_dir() and (weights := weights_in_folder(settings)):
+        found = [each for each in stored if each.fingerprint.startswith(weights)]
     dtypes = {each.dtype for each in found if each.mode} or {each.dtype for each in found}
     if len(dtypes) == 1 and dtypes < {"float32", "bfloat16", "float16"}:
         return settings.model_copy(update={"dtype": dtypes.pop()})

@@ -1,5 +1,6 @@
 """Answer mode and recipes, through a real server, on a tiny model whose answers are short and often cut off."""
 
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -284,10 +285,12 @@ def test_an_accuracy_is_neither_offered_nor_served_in_another_precision(http, cl
     assert "bfloat16" in client.answer("Who?", "coarse").warning
 
 
-def test_auto_is_the_precision_of_the_models_verifiers(service, quiz, tmp_path):
+@pytest.mark.parametrize("folder_name", [None, "repository"])
+def test_auto_is_the_precision_of_the_models_verifiers(service, quiz, tmp_path, folder_name):
     replace(quiz, dtype="float16").save(tmp_path / "verifiers" / "quiz")
-    replace(quiz, model="another").save(tmp_path / "verifiers" / "other")
-    with service_on(service.settings.model, data_dir=tmp_path, dtype="auto", kernels="torch") as own:
+    replace(quiz, model="another", fingerprint="0" * 16).save(tmp_path / "verifiers" / "other")
+    model = shutil.copytree(service.settings.model, tmp_path / folder_name) if folder_name else service.settings.model
+    with service_on(str(model), data_dir=tmp_path, dtype="auto", kernels="torch") as own:
         assert own.info()["dtype"] == "float16"
 
 
