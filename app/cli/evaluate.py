@@ -13,4 +13,4 @@ def register(app: typer.Typer) -> None:
     @command_of(app, run_eval)
     def command(url: Url = None, resume: Resume = False, **values: Any) -> None:
         report = run_here(run_eval, url=url, resume=resume, **values).report
-        typer.echo("\n".join([as_table(report), *report.get("warnings", []), f"Saved in {values['output']}"]))
+        typer.echo(f"{as_table(report)}\nSaved in {values['output']}")

@@ -21,7 +21,7 @@ def lasttoken_eval(task_folder, tmp_path):
         result = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
         assert result.exit_code == 0, result.output
         samples = [json.loads(line) for line in (output / "samples.jsonl").read_text().splitlines()]
-        return result.stdout, StateStore(output), json.loads((output / "report.json").read_text()), samples
+        return result.output, StateStore(output), json.loads((output / "report.json").read_text()), samples
 
     return run
 
@@ -132,7 +132,7 @@ def test_with_no_server_a_long_prompt_is_cut_only_on_request(lasttoken_eval, sho
     with pytest.raises(errors.ContextExceeded, match=r"305 tokens.*context of 16.*--truncate"):
         lasttoken_eval("long", *short_model)
     printed, store, report, samples = lasttoken_eval(f"{task_folder}/long.yaml,prose", *short_model, "--truncate")
-    assert "lost their start" in printed
+    assert printed.count("lost their start") == 1
     assert report["truncated_prompts"] == 1
 
     def by_hf(task, max_length):
