@@ -47,7 +47,10 @@ def pytest_fixture_setup(fixturedef, request):
         _urls[model] = _urls[model] or _running.enter_context(run_vllm(model, *flags)).url
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LASTTOKEN_VLLM_URL", _urls[model])
-        return (yield)
+        value = yield
+    if fixturedef.argname == "scripted_settings":
+        value.kernels = "auto"  # a choice for our own engine, which vllm_url refuses
+    return value
 
 
 def pytest_unconfigure():

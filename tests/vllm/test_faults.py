@@ -64,7 +64,8 @@ def health(server):
 def questions(server, count):
     rows = [{"question": f"What is {number} + 1?", "answers": [str(number + 1)]} for number in range(count)]
     (server.folder / "data" / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return {"input_file": "questions.jsonl", "n": 2, "max_new_tokens": 3, "concurrency": 1, "temperature": 0}
+    sampling = {"n": 2, "max_new_tokens": 3, "temperature": 0}
+    return {"input_file": "questions.jsonl", "concurrency": 1, "trial": False, **sampling}
 
 
 def test_what_this_engine_cannot_give_is_refused_by_name(service):
