@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, ndtri
 
+from lasttoken.answer.arrays import Array
 from lasttoken.review.betting import audit
-from lasttoken.review.sequence import PILOT_SHARE, Array, Entry, ReviewProgress, progress
+from lasttoken.review.sequence import PILOT_SHARE, Entry, ReviewProgress, progress
 
 LEVEL = 0.8
 Curve = Callable[[Array], Array]

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 
+from ..answer.arrays import sigmoid
 from ..core.errors import InvalidInput
 from ..data.spans import MarkedSpan
 from .features import Floats, TokenLayout
-from .head import Checked, Checker, expit, linear, pooled
+from .head import Checked, Checker, linear, pooled
 from .reading import Reading
 
 FOLDS = 5
@@ -68,10 +69,8 @@ def fit_checker(
     kept = np.random.default_rng(seed).permutation(len(targets))[:_MOST_TOKENS]
     # An answer's tokens are far from independent, so the penalty goes by answers.
     tokens = _fit_line(inputs[kept], targets[kept], len(taught) / len(kept))
-    pools = [
-        list(pooled(linear(own, tokens), each.layout).values()) for own, each in zip(features, answers, strict=True)
-    ]
-    span_risk = _best_cut(expit(linear(inputs, tokens)), targets)
+    pools = [pooled(linear(own, tokens), each.layout) for own, each in zip(features, answers, strict=True)]
+    span_risk = _best_cut(sigmoid(linear(inputs, tokens)), targets)
     checker = Checker(layers, np.array(probes), tokens, _fit_line(np.array(pools), right, 0.3), span_risk)
     return checker, [checker.judge(each.reading, each.layout, own) for each, own in zip(answers, features, strict=True)]
 

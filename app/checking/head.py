@@ -1,12 +1,12 @@
 """A head on each token of a supplied answer, and the verdict on the answer that they add up to."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self, TypedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import regex
 
+from ..answer.arrays import sigmoid
 from .features import Floats, TokenLayout
 from .reading import Reading
 
@@ -25,7 +25,6 @@ class Marked(TypedDict):
 
 class Checked(NamedTuple):
     score: float  # the chance that the answer is right
-    readings: dict[str, float]
     spans: list[Marked]
 
 
@@ -35,7 +34,7 @@ class Checker:
 
     layers: list[int]
     probes: Floats  # [layers, width + 1]: from a token's state to a number
-    tokens: Floats  # from those and `Layout.own`, in their context, to the logit that the token is unsupported
+    tokens: Floats  # from those and `TokenLayout.own`, in their context, to the logit that the token is unsupported
     answers: Floats  # from `pooled` to the logit that the answer is right
     span_risk: float  # tokens above it are marked
 
@@ -46,34 +45,18 @@ class Checker:
 
     def judge(self, reading: Reading, layout: TokenLayout, features: Floats) -> Checked:
         logits = linear(features, self.tokens)
-        readings = pooled(logits, layout)
-        score = float(expit(linear(np.array(list(readings.values())), self.answers)))
-        return Checked(score, readings, spans_of(reading.answer, layout, expit(logits), self.span_risk))
-
-    def to_parts(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
-        return cls(**{field.name: parts[field.name] for field in fields(cls)})
-
-
-def expit(logits: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits))
+        score = float(sigmoid(linear(pooled(logits, layout), self.answers)))
+        return Checked(score, spans_of(reading.answer, layout, sigmoid(logits), self.span_risk))
 
 
 def linear(values: Any, weights: Floats) -> Floats:
     return np.asarray(values, np.float64) @ weights[:-1] + weights[-1]
 
 
-def pooled(logits: Floats, layout: TokenLayout) -> dict[str, float]:
-    """One bad sentence makes a bad answer, and so does much that is doubtful."""
+def pooled(logits: Floats, layout: TokenLayout) -> list[float]:
+    """The worst token, the worst sentence and the doubtful tokens: one bad sentence will do, and so will much doubt."""
     by_sentence = np.bincount(layout.sentence, logits) / np.bincount(layout.sentence)
-    return {
-        "worst_token": float(logits.max()),
-        "worst_sentence": float(by_sentence.max()),
-        "doubtful_tokens": float(np.log(expit(logits).sum() + 1e-3)),
-    }
+    return [float(logits.max()), float(by_sentence.max()), float(np.log(sigmoid(logits).sum() + 1e-3))]
 
 
 def spans_of(answer: str, layout: TokenLayout, risks: Floats, above: float) -> list[Marked]:

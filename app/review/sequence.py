@@ -9,14 +9,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..answer.arrays import Array
 from ..answer.guarantee import RISK
-
-Array = NDArray[Any]
 
 PILOT_SHARE = 0.2  # of the pool
 PILOT_LABELS = 32

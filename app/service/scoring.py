@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..answer.arrays import sigmoid
 from ..api.options import Position
 from ..api.reply import Score
 from ..engine.protocol import ByLayer, Floats
-from ..verifier.heads import sigmoid
 from ..verifier.probes import Readout
 from ..verifier.running import Doubles
 from ..verifier.verifier import Verifier

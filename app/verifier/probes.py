@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..answer.arrays import sigmoid
 from ..core.errors import InvalidInput, one_line
-from .heads import Floats, Head, misfit, sigmoid
+from .heads import Floats, Head, misfit
 from .running import Pooling, RunningHead
 
 _CHECKED_ROWS, _TOLERANCE = 64, 1e-3

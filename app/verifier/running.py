@@ -7,7 +7,8 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .heads import Floats, misfit, sigmoid
+from ..answer.arrays import sigmoid
+from .heads import Floats, misfit
 
 Pooling = Literal["last", "mean", "gate", "attention"]
 Doubles = NDArray[np.float64]

@@ -8,12 +8,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..answer.arrays import sigmoid
 from ..answer.pruning import Pruning
 from ..api.options import Position
 from ..checking.head import Checker
 from ..core.errors import InvalidInput
 from ..store.states import Origin, StateStore, kept_tokens
-from .heads import Familiarity, Floats, Head, LayersHead, sigmoid
+from .heads import Familiarity, Floats, Head, LayersHead
 from .probes import Readout, linear_head, linear_parts, running_copy
 from .running import RunningHead
 

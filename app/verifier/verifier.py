@@ -110,7 +110,7 @@ class Verifier(Scorer):
     def checked(self, reading: Reading) -> tuple[Candidate, list[Marked]]:
         """A supplied answer for a `Decider`, and its doubtful stretches. Only a verifier with a `checker` has this."""
         assert self.checker
-        score, _, spans = self.checker.read(reading)
+        score, spans = self.checker.read(reading)
         unfamiliar = self._is_unfamiliar(reading.states[self.layer][-1])
         return Candidate(
             "", score, sum(reading.logprobs), len(reading.logprobs), unfamiliar, text=reading.answer

@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from lasttoken.checking.features import TokenLayout
 from lasttoken.checking.fitting import fit_checker
-from lasttoken.checking.head import Checker, spans_of
+from lasttoken.checking.head import spans_of
 from lasttoken.checking.made import made_answers
 from lasttoken.checking.reading import Reading
 from lasttoken.core.errors import InvalidInput
@@ -30,7 +30,7 @@ def test_it_finds_the_shifted_sentence_in_new_answers(marked):
     readings, labels, spans, groups = zip(*answers(200, 0), strict=True)
     checker, out_of_fold = fit_checker(readings, labels, spans if marked else [None] * 200, groups)
     readings, new_labels, spans, _ = zip(*answers(100, 1), strict=True)
-    checked = list(map(Checker.from_parts(checker.to_parts()).read, readings))
+    checked = list(map(checker.read, readings))
     assert roc_auc_score(labels, [each.score for each in out_of_fold]) > 0.9
     assert roc_auc_score(new_labels, [each.score for each in checked]) > 0.9
     if marked:
