@@ -90,6 +90,9 @@ class Desk:
             if since is not None:
                 about |= {"withdrawn": threshold is None, "audit": _audit(database, verifier, level, promises)}
             opened, items, questions = _current(pool, opened, level, promises, limit)
+            if opened and opened.is_over and opened.progress.passed:  # on labels that were given for another level
+                self._settle(database, name, verifier)
+                return self._auditing(name, pool, self._certificates.promises(name, verifier), level, limit)
         return _standing(name, opened, items, questions, about)
 
     def label(self, name: str, marks: Mapping[str, Mark], source: str = PERSON) -> None:
@@ -255,10 +258,11 @@ def _certify(promises: Promises, opened: _Opened, now: float) -> None:
 
 
 def _opened(database: sqlite3.Connection, verifier: Verifier, level: float, promises: Promises) -> _Opened | None:
-    """One from before a withdrawal is about questions of the past."""
+    """One from before a withdrawal is about questions of the past. Only a lower level's certificate outlives that."""
+    is_certified = any(each.accuracy == level for each in promises.certified)
     row = database.execute(
         "SELECT opened, pool, finished FROM reviews WHERE digest = ? AND level = ? AND opened > ?",
-        (verifier.digest, level, promises.withdrawn_at(level)),
+        (verifier.digest, level, promises.withdrawn_at(level if is_certified else HIGHEST)),
     ).fetchone()
     if row is None:
         return None
@@ -274,14 +278,17 @@ def _opened(database: sqlite3.Connection, verifier: Verifier, level: float, prom
 def _current(
     pool: ReviewPool, opened: _Opened | None, level: float, promises: Promises, limit: int
 ) -> tuple[_Opened | None, list[Item], int]:
-    """Opens another where the answers have been deleted, or a failed or untouched one would have twice as many."""
+    """Opens another where the answers have been deleted, or a failed or untouched one would have twice as many.
+
+    A look that asks for no items comes before labels are kept, so it leaves an unfinished one as it is.
+    """
     is_whole = True
     if opened:
         items = pool.items(wanted := opened.progress.wanted[:limit])
         is_whole = len(items) == len(wanted)
-        if is_whole and wanted and opened.progress.labelled:
+        if is_whole and opened.progress.wanted and (opened.progress.labelled or not limit):
             return opened, items, len(opened.entries)
-    entries = pool.entries(promises.withdrawn_at(level))
+    entries = pool.entries(promises.withdrawn_at(level), has_fallen=bool(promises.withdrawn))
     if opened and is_whole and len(entries) < 2 * len(opened.entries):
         return opened, items, len(opened.entries)
     if len(entries) < fewest_questions(level):

@@ -45,10 +45,13 @@ class ReviewPool:
     folder: Path  # of that version
     changed: float  # traffic from before then is unlike today's, and would flatter a new version
 
-    def entries(self, since: float) -> list[Entry]:
-        """One of each question, in an order that only its content decides. After a withdrawal, only newer traffic."""
+    def entries(self, since: float, has_fallen: bool) -> list[Entry]:
+        """One of each question, in an order that only its content decides.
+
+        Once any level of this version `has_fallen`, its held-out questions are of the past, and only traffic counts.
+        """
         found: dict[str, tuple[str, float]] = {}
-        for id, each in () if since else self._held_out.items():
+        for id, each in () if has_fallen else self._held_out.items():
             if not self._is_outdated(each):
                 found[each.question.likeness] = id, each.confidence
         rows = self.database.execute(

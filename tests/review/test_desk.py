@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from lasttoken import Verifier
 from lasttoken.cli import app
 from lasttoken.core.errors import Conflict, InvalidInput, NotFound
 from lasttoken.evaluation import report
+from lasttoken.evaluation.held_out import read_held_out
 from lasttoken.review.certificates import Certificates
 from lasttoken.review.desk import Desk
 from lasttoken.review.sheets import read_marks
@@ -150,6 +152,37 @@ def test_a_fall_withdraws_the_level_until_newer_traffic_certifies_it(desk, data_
     serve(desk, 300, right=0.97, reason="withdrawn")
     assert label_all(desk)[0].state == "on_offer" and threshold(data_dir) is not None
     assert [(each.state, each.labelled) for each in desk.audits("quiz")] == [("unknown", 0)]
+
+
+def test_a_lower_level_is_not_certified_on_questions_from_before_a_fall(desk, data_dir):
+    label_all(desk)
+    serve(desk, 30, right=0)
+    desk.label("quiz", truth(desk.review("quiz", 0.8).items))
+    assert threshold(data_dir, 0.7) is None
+    assert label_all(desk, accuracy=0.7)[0].state == "needs_questions" and threshold(data_dir, 0.7) is None
+    serve(desk, 300, right=0.97, reason="withdrawn")
+    assert label_all(desk, accuracy=0.7)[0].state == "on_offer"
+
+
+def test_labels_that_were_given_for_another_level_can_certify_with_no_more(desk, data_dir):
+    label_all(desk)
+    with desk.traffic.opened() as database:
+        (pool,) = database.execute("SELECT pool FROM reviews").fetchone()
+    held = read_held_out(data_dir / "verifiers/quiz/versions/1")
+    right = {each.confidence: int(each.answer == "Right") for each in held}
+    desk.label("quiz", {id: right[confidence] for id, confidence, _ in json.loads(pool)})
+    assert desk.review("quiz", 0.7, widen=True).state == "on_offer"
+    assert threshold(data_dir, 0.7) < threshold(data_dir)
+
+
+@pytest.mark.parametrize("labelled", [0, 10])
+def test_new_traffic_does_not_replace_a_review_whose_labels_are_coming_in(desk, labelled):
+    items = desk.review("quiz", 0.8, limit=30).items
+    desk.label("quiz", truth(items[:labelled]))
+    serve(desk, 2000, right=1)
+    desk.review("quiz", 0.8, limit=0)  # as the command and the route do before they keep labels
+    desk.label("quiz", truth(items))
+    assert desk.review("quiz", 0.8).labelled == 30
 
 
 def test_a_rise_in_unfamiliar_questions_shows_with_no_label(desk):
