@@ -39,6 +39,8 @@ _with_schemas = ThreadPoolExecutor(16, thread_name_prefix="schema")
 
 
 class Stream:
+    user_agent = ""  # set before the first event
+
     def events(self, delta: Delta) -> Iterable[Any]:
         raise NotImplementedError
 
@@ -209,6 +211,7 @@ class Gateway:
     ) -> AsyncIterator[bytes]:
         assert exchange.stream
         stream, ended = exchange.stream(call), False
+        stream.user_agent = request.headers.get("user-agent", "")
 
         def new_events() -> Iterator[Any]:
             nonlocal ended

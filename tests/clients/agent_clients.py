@@ -86,7 +86,7 @@ def test_openai_agents(answer, point_at):
         return [(await Runner.run(agent, question)).final_output, streamed.final_output]
 
     async def main():
-        assert await both_ways(Agent(name="a", model="any"), QUESTION) == [answer] * 2
+        assert await both_ways(Agent(name="a"), QUESTION) == [answer] * 2
         assert await both_ways(Agent(name="a", model=ABSTAINING), QUESTION) == [ABSTENTION] * 2
         point_at(TOOLS_URL)
         calls = []
@@ -120,6 +120,8 @@ def test_vercel_ai(answer):
     program = shutil.copy(Path(__file__).with_name("vercel.mjs"), os.environ["LASTTOKEN_TEST_NODE_DIR"])
     given = {"url": f"{URL}/v1", "toolsUrl": f"{TOOLS_URL}/v1", "question": QUESTION, "abstaining": ABSTAINING}
     got = json.loads(subprocess.check_output(["node", program, json.dumps(given)], timeout=300).splitlines()[-1])
+    written_out, *by_id = got.pop("second_turns")
+    assert by_id == [written_out] * 3
     expected = {"answers": answer, "abstentions": ABSTENTION, "after_calls": FIVE, "calls": [2, 3]}
     assert got == {name: [value] * 2 for name, value in expected.items()}
 

@@ -1,6 +1,6 @@
 // Vercel's AI SDK at its defaults. It prints what it got, for agent_clients.py to judge.
 import { createOpenAI } from "@ai-sdk/openai";
-import { generateText, stepCountIs, streamText, tool } from "ai";
+import { convertToModelMessages, generateText, readUIMessageStream, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
 const { url, toolsUrl, question, abstaining } = JSON.parse(process.argv[2]);
@@ -24,13 +24,29 @@ async function streamed(options) {
 const plain = { model: model(url), prompt: question };
 const refusing = { model: model(url, abstaining), prompt: question };
 const calling = { model: model(toolsUrl), prompt: "Add.", tools: { add }, stopWhen: stepCountIs(2) };
-// A streamed message comes back as a bare id, unless the SDK is told that nothing is stored.
-const unstored = { providerOptions: { openai: { store: false } } };
+
+/** The size of a second turn's prompt, after the first turn's text as the SDK or a chat page sends it back. */
+async function secondTurns() {
+  const asked = { role: "user", content: question };
+  const [first, inPage] = [streamText(plain), streamText(plain)];
+  let shown;
+  for await (shown of readUIMessageStream({ stream: inPage.toUIMessageStream() }));
+  const histories = [
+    [{ role: "assistant", content: await first.text }],
+    (await first.response).messages,
+    (await generateText(plain)).response.messages,
+    await convertToModelMessages([shown]),
+  ];
+  const after = (history) => generateText({ model: plain.model, messages: [asked, ...history, asked] });
+  return (await Promise.all(histories.map(after))).map(({ usage }) => usage.inputTokens);
+}
+
 console.log(
   JSON.stringify({
     answers: [(await generateText(plain)).text, await streamed(plain)],
     abstentions: [(await generateText(refusing)).text, await streamed(refusing)],
-    after_calls: [(await generateText(calling)).text, await streamed({ ...calling, ...unstored })],
+    after_calls: [(await generateText(calling)).text, await streamed(calling)],
     calls,
+    second_turns: await secondTurns(),
   }),
 );

@@ -105,6 +105,26 @@ def test_a_plain_replys_id_stands_for_its_text(client):
     assert whole == named
 
 
+def test_vercels_sdk_goes_on_from_a_streams_ids_and_no_other_client_gets_a_trailer(client):
+    question, vercel = {"role": "user", "content": "Hi"}, {"extra_headers": {"User-Agent": "ai/6.0 ai-sdk/openai"}}
+    _, streamed = both_ways(client, **vercel)
+    message, trailer = ({"type": "item_reference", "id": item.id} for item in streamed.output)
+    whole, named = (
+        client.responses.create(model="any", input=[question, *items, question]).usage
+        for items in (streamed.output[:1], [message, trailer])
+    )
+    assert whole == named
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\]\.id.*stored state"):
+        client.responses.create(model="any", input=[question, message, question])
+    for reply in (*both_ways(client), *both_ways(client, store=False, **vercel)):
+        assert [item.type for item in reply.output] == ["message"]
+
+
+def test_the_agents_sdks_own_settings_pass_with_a_warning(client):
+    for reply in both_ways(client, text={"verbosity": "low"}, reasoning={"effort": "none"}):
+        assert reply.output_text == "It is five." and "verbosity had no effect" in reply.warning
+
+
 @pytest.mark.parametrize(
     ("options", "field", "cause"),
     [
@@ -113,6 +133,7 @@ def test_a_plain_replys_id_stands_for_its_text(client):
         ({"store": True}, "store", "stored state"),
         ({"background": True}, "background", "stored state"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "store: false"),
+        ({"input": [{"type": "item_reference", "id": "msg_text_a"}]}, "input[0].id", "stored state"),
         ({"input": [{"type": "web_search_call"}]}, "input[0]", "function_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]", "input_image"),
         ({"input": "x" * 5000}, "input", "4096"),

@@ -14,6 +14,7 @@ MAX_TOP_LOGPROBS = 20
 
 TokenCount = Annotated[Integer, Field(ge=0)]
 Alternatives = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Verbosity = Annotated[Literal["low", "medium", "high"], Field(description="It has no effect, and a warning says so.")]
 
 
 def example(**body: Any) -> ConfigDict:
@@ -131,7 +132,6 @@ class ChatOptions(GenerationRequest):
         "prediction": [],
         "moderation": [],
         "tool_prompt": [""],
-        "verbosity": ["medium"],
         "web_search_options": [],
         "service_tier": ["auto", "default"],
     }
@@ -153,6 +153,7 @@ class ChatRequest(ChatOptions, TemplateOptions):
     top_logprobs: Alternatives = 0
     tool_choice: ToolChoice = Field("auto", description="required, or a named function, gives exactly one call.")
     reasoning_effort: FilledText | None = Field(None, description="For a chat template that reads it; or none.")
+    verbosity: Verbosity = "medium"
 
     @property
     def offered_tools(self) -> list[Tool]:

@@ -11,7 +11,8 @@ from ...gateway import Stream
 from ...json_reply import NamedEvent
 from .choices import ChatCompletion, Json
 from .requests import ChatRequest
-from .response_request import ResponseRequest, spelt_id
+from .response_request import ResponseRequest
+from .spelt_ids import message_id, trailer_id
 
 if TYPE_CHECKING:
     from ....service import Call, Service
@@ -37,6 +38,7 @@ class ResponseReply(Stream):
         self._logprobs: list[Json] = []  # of the tokens since the last text
         self._reasoning_tokens = 0
         self._begun = False
+        self._expects_a_store = "store" not in body.model_fields_set
         choice = body.tool_choice
         self._response: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -115,8 +117,9 @@ class ResponseReply(Stream):
             if kind == self._reasoning_part:
                 yield from self._open(type="reasoning", id=f"rs_{uuid.uuid4().hex}", summary=[], content=[])
             else:
-                id = spelt_id(text) if whole else f"msg_{uuid.uuid4().hex}"
-                yield from self._open(type="message", id=id, role="assistant", content=[])
+                yield from self._open(
+                    type="message", id=message_id(text if whole else None), role="assistant", content=[]
+                )
             self._part = {"type": kind, key: ""} | (
                 {"annotations": [], "logprobs": []} if kind == "output_text" else {}
             )
@@ -154,6 +157,11 @@ class ResponseReply(Stream):
             yield self._part_event(f"{part_stem}.done", part=part)
             self._part, self._items[-1]["status"] = {}, status
             yield self._item_event("output_item.done", item=self._items[-1])
+            sends_ids = self._expects_a_store and "ai-sdk" in self.user_agent and self._items[-1]["type"] == "message"
+            if sends_ids and (id := trailer_id(self._items[-1]["id"], part[key])):
+                yield from self._open(type="reasoning", id=id, summary=[])
+                self._items[-1]["status"] = "completed"
+                yield self._item_event("output_item.done", item=self._items[-1])
 
     def _part_event(self, kind: str, /, **fields: Any) -> Json:
         place = {"item_id": self._items[-1]["id"], f"{_PARTS[self._part['type']][0]}_index": 0}

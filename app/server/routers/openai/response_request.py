@@ -1,14 +1,14 @@
 """The body of `/v1/responses`, and the chat request that it stands for."""
 
-import base64
-import uuid
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag, field_validator
 
 from ....api.messages import CalledFunction, Function, TextPart
+from ....core.errors import InvalidInput
 from ....core.strict import FilledText, JsonObject, Neutral, Strict, Text, parse
-from .requests import Alternatives, ChatMessage, ChatOptions, ChatRequest, TokenCount, example
+from .requests import Alternatives, ChatMessage, ChatOptions, ChatRequest, TokenCount, Verbosity, example
+from .spelt_ids import spelt_texts
 
 CHAT_NAMES = {
     "messages.*": "input",  # whose items are numbered otherwise
@@ -18,12 +18,6 @@ CHAT_NAMES = {
 }
 _LOGPROBS = "message.output_text.logprobs"
 _STORED = "needs stored state, which this server does not keep"
-_SPELT = "msg_text_"
-
-
-def spelt_id(text: str) -> str:
-    """A message's id that holds its text. Vercel's AI SDK sends back only the id, and nothing is stored here."""
-    return _SPELT + base64.urlsafe_b64encode(uuid.uuid4().bytes + text.encode()).decode()
 
 
 class _Item(Strict):
@@ -78,17 +72,7 @@ class ReasoningItem(_Item):
 
 class ReferenceItem(Strict):
     type: Literal["item_reference"]
-    text: str = Field(validation_alias="id")
-
-    @field_validator("text")
-    @classmethod
-    def _read_from_the_id(cls, id: str) -> str:
-        if id.startswith("rs_"):  # a conversation goes on without its earlier reasoning
-            return ""
-        if not id.startswith(_SPELT):
-            advice = "in Vercel's AI SDK, providerOptions: { openai: { store: false } }"
-            raise ValueError(f"an item_reference {_STORED}: send the item itself ({advice})")
-        return base64.urlsafe_b64decode(id.removeprefix(_SPELT))[16:].decode()
+    id: Text
 
 
 Item = Annotated[
@@ -117,8 +101,7 @@ class FunctionTool(Function):
 
 
 class TextOptions(Strict):
-    neutral_values: ClassVar[Neutral] = {"verbosity": ["medium"]}
-
+    verbosity: Verbosity = "medium"
     format: JsonObject | None = Field(None, description='Such as {"type": "json_schema", "schema": ...}.')
 
 
@@ -165,6 +148,7 @@ class ResponseRequest(ChatOptions):
             "messages": self._messages(),
             "max_completion_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
+            "verbosity": self.text.verbosity,
             "tools": [{"function": tool} for tool in self.tools] or None,
             "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
             "logprobs": _LOGPROBS in self.include or bool(self.top_logprobs),
@@ -185,14 +169,18 @@ class ResponseRequest(ChatOptions):
                 messages.append({"role": "assistant"})
             return messages[-1]
 
-        for item in self.input:
+        texts = spelt_texts([item.id for item in self.input if isinstance(item, ReferenceItem)])
+        for index, item in enumerate(self.input):
             match item:
                 case MessageItem(role="assistant"):
                     turn("content").update(item.model_dump(exclude_unset=True))
                 case MessageItem():
                     messages.append(item.model_dump(exclude_unset=True))
-                case ReferenceItem() if item.text:
-                    turn("content")["content"] = item.text
+                case ReferenceItem() if item.id in texts:
+                    turn("content")["content"] = texts[item.id]
+                case ReferenceItem() if not item.id.startswith("rs_"):  # a conversation goes on without its reasoning
+                    advice = "send the item itself (in Vercel's AI SDK, providerOptions: { openai: { store: false } })"
+                    raise InvalidInput(f"an item_reference {_STORED}: {advice}", f"input[{index}].id")
                 case ReasoningItem() if parts := item.content or item.summary:
                     turn("content", "tool_calls")["reasoning_content"] = "\n".join(part.text for part in parts)
                 case CallItem():
