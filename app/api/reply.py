@@ -33,7 +33,7 @@ class DecisionColumns(BaseModel):
     spans: list[list[DoubtedSpan]] | None = Field(None, description="check mode.")
     samples: list[int] | None = Field(None, description="answer mode: the candidates that were drawn.")
     tokens_spent: list[int] | None = Field(None, description="answer mode: generated in all of them.")
-    answered_by: list[str | None] | None = Field(None, description="answer mode: local, the fallback's name, or null.")
+    answered_by: list[str] | None = Field(None, description="answer mode: local, or the fallback's name.")
     answer_id: list[str] | None = Field(None, description="Names the row in feedback and review.")
 
 

@@ -37,7 +37,7 @@ class Result:
     logprobs: list[list[float]] | None
     greedy: list[bool] | None
     score: list[Score] | None
-    best: list[int] | None
+    best: list[int | None] | None
     warning: str | None
     positions: list[list[int]] | None
     unfamiliar: list[int] | None
@@ -47,7 +47,7 @@ class Result:
     accepted: list[int] | None
     reason: list[str | None] | None
     spans: list[list[dict[str, Any]]] | None
-    answered_by: list[str | None] | None
+    answered_by: list[str] | None
     answer_id: list[str] | None
     confidence: list[float | None] | None
     samples: list[int] | None

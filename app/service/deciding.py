@@ -55,6 +55,8 @@ class DecidingCall(Call):
     ) -> None:
         super().__init__(plan, outlets)
         self._terms, self._fallback, self._checked = terms, fallback, checked
+        # Under the caller's own names where it has them, since some models take only one of OpenAI's two.
+        self._fallback_caps = plan.extras.upstream_options or ({} if terms.cap is None else {"max_tokens": terms.cap})
         self._deciders = [Decider(terms.policy, terms.threshold) for _ in terms.questions]
         self._drawn: list[list[_Drawn]] = [[] for _ in terms.questions]
         self._decided: dict[int, Row] = {}
@@ -133,7 +135,7 @@ class DecidingCall(Call):
             self._wanting += items
             return
         for item in items:
-            self._ask(self._checked[0], item, self._take_written, **self._plan.extras.upstream_options)
+            self._ask(self._checked[0], item, self._take_written, self._plan.extras.upstream_options)
 
     def _draw(self) -> None:
         """Those that are ready together share a request to the engine, and each goes on when its own row ends."""
@@ -244,7 +246,8 @@ class DecidingCall(Call):
         self._decided[item] = row
         drawn.clear()
         if reason and self._fallback:
-            self._ask(self._fallback, item, self._take_fallback, max_tokens=terms.cap)
+            options = self._fallback_caps | {"response_format": self._plan.parameters.response_format}
+            self._ask(self._fallback, item, self._take_fallback, options)
 
     def _record(self, item: int, decision: Decision, answer_id: str, answer: str) -> RecordedAnswer:
         terms, drawn, candidates = self._terms, self._drawn[item], self._deciders[item].candidates
@@ -268,7 +271,9 @@ class DecidingCall(Call):
             states={layer: np.stack([each.states[layer] for each in drawn]) for layer in drawn[0].states},
         )
 
-    def _ask(self, upstream: Upstream, item: int, take: Callable[[int], None], **options: Any) -> None:
+    def _ask(self, upstream: Upstream, item: int, take: Callable[[int], None], options: dict[str, Any]) -> None:
+        if "json_schema" in (shape := options.get("response_format") or {}):  # OpenAI demands a name
+            options = options | {"response_format": shape | {"json_schema": shape["json_schema"] | {"name": "answer"}}}
         future = self._awaited[item] = upstream.submit(self._terms.messages(item), **options)
         future.add_done_callback(lambda _: self._later(partial(take, item)))
         if self._is_over:
@@ -277,6 +282,7 @@ class DecidingCall(Call):
     def _take_written(self, item: int) -> None:
         assert self._checked
         self._written[item] = self._awaited.pop(item).result()
+        self._plan.share.grow(4 * len(self._written[item].text))
         self._generated += self._written[item].completion_tokens
         if not self._awaited:
             items = range(len(self._deciders))
@@ -291,7 +297,7 @@ class DecidingCall(Call):
             return
         reply = future.result()
         answer = answer_of(reply.text)
-        if not answer or (reply.cut_off and self._terms.cap is None):
+        if not answer or (reply.cut_off and not self._fallback_caps):
             self._plan.warn(f"The upstream {self._fallback.name} gave no whole answer, so the abstention stands.")
             return
         self._plan.share.grow(4 * len(answer))

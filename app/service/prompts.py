@@ -129,6 +129,8 @@ class PromptEncoder:
                 raise InvalidInput("this model has no chat template; leave chat unset or false", "parameters.chat")
             if parameters.chat or not codec.is_templated(item):
                 conversation = [Message.model_construct(role="user", content=[TextPart.model_construct(text=item)])]
+        elif isinstance(item, str) and parameters.chat:
+            self.warnings.add("With no answers, embed reads a string as it is, whatever chat says; send messages.")
         if parameters.tools and not conversation:
             raise InvalidInput(f"need the chat template, which {field} does not go through", "parameters.tools")
         return conversation

@@ -23,7 +23,7 @@ class Extras:
     refuse_cut: bool = False  # the reply has no place for a flag, so an embed input that is too long is an error
     json_after: str | None = None  # the text is free, and the schema holds only after this tag
     checked_upstream: str | None = None  # in check mode, it writes the answers
-    upstream_options: dict[str, Any] = field(default_factory=dict)  # for that one, as in a chat completion
+    upstream_options: dict[str, Any] = field(default_factory=dict)  # for that one, or a fallback's caps, as in a chat
     warnings: tuple[str, ...] = ()  # for the reply, beside the plan's own
 
 

@@ -89,6 +89,8 @@ def settle_terms(
         if not each.keeps_a_score:
             cause = f"{each}, so {name} could not judge the answers; leave it out"
             raise InvalidInput(cause, f"parameters.{each.name}")
+    # Unset and true differ on a prompt_template that holds the chat's own markers.
+    parameters = parameters.model_copy(update={"chat": calibrated.chat})
     if not parameters.sampling_temperature:  # the same answer again is no second vote
         parameters = parameters.model_copy(update={"n": 1})
 
@@ -97,9 +99,15 @@ def settle_terms(
     # With no accuracy, how much is spent on a question is the caller's choice.
     if causes := "; ".join(str(each) for each in found if each.name not in ("n", *PruneOptions.model_fields)):
         asked.warnings.append(f"This request departs from the recipe of {name}, so confidence may mislead: {causes}.")
+    if (index := _laid_out(inputs, verifier, codec)) is not None:
+        cause = "has been through the chat template, so it could hold turns that the verifier never saw"
+        if accuracy:
+            remedy = "send the question, or its messages. For whole prompts, collect and train with chat false"
+            raise InvalidInput(f"this {cause}: {remedy}", request.field_of(index))
+        asked.warnings.append(f"An input {cause}, and confidence may mislead.")
     policy = policy.model_copy(update={"n": parameters.n})
     is_withdrawn = accuracy is not None and threshold is None
-    as_calibrated = not (found or gap) and verifier.mode == mode
+    as_calibrated = not (found or gap) and index is None and verifier.mode == mode
     return Terms(asked, verifier, policy, questions, threshold, is_withdrawn, as_calibrated, cap)
 
 
@@ -111,6 +119,15 @@ def _calibrated(verifier: Verifier, policy: Policy, mode: DecidingMode, n: int) 
     if max(n, policy.n) > 1 or not policy.greedy:
         options["temperature"] = options["temperature"] or SAMPLING_TEMPERATURE
     return conditions_of(options | {"n": policy.n, "prune": bool(rule), "prune_horizon": rule and rule.horizon})
+
+
+def _laid_out(inputs: list[Any], verifier: Verifier, codec: TextCodec) -> int | None:
+    """The first input whose own text would keep the chat template from wrapping it."""
+    recipe = verifier.recipe
+    assert recipe
+    if recipe.chat is not None or codec.is_templated(recipe.prompt_template or ""):
+        return None
+    return next((at for at, item in enumerate(inputs) if isinstance(item, str) and codec.is_templated(item)), None)
 
 
 def _questions(request: PredictRequest, verifier: Verifier, mode: str) -> tuple[list[Question], list[Any]]:

@@ -119,6 +119,7 @@ def test_a_repetition_penalty_in_a_mixed_batch_equals_stock_alone(smol):
 def test_a_string_that_is_already_templated_is_not_wrapped_again(smol):
     prompt = Stock.of(SMOL).chat_ids(FRANCE)
     assert ask(smol, smol.text.decode(prompt), max_new_tokens=1)["prompt_token_ids"] == [prompt]
+    assert "send messages" in ask(smol, "Hi", mode="embed", chat=True)["warning"]
     assert len(ask(smol, smol.text.decode(prompt), max_new_tokens=1, chat=True)["prompt_token_ids"][0]) > len(prompt)
 
 

@@ -85,14 +85,14 @@ def decision_request(
     parameters = {name: value for name, value in body.parameters().items() if name not in {*_DRAWING, "n", "tools"}}
     parameters |= {"mode": model.mode, "verifier": model.verifier, "accuracy": model.accuracy}
     if answers:
-        caps = [cap for cap in map(given.get, _CAPS) if cap is not None and cap < recipe.get("max_new_tokens", 0)]
-        parameters |= {"fallback": model.upstream, "max_new_tokens": min(caps, default=None)}
+        caps = {name: given[name] for name in _CAPS if name in given}
+        cutting = [cap for cap in caps.values() if cap < recipe.get("max_new_tokens", 0)]
+        parameters |= {"fallback": model.upstream, "max_new_tokens": min(cutting, default=None)}
         unused = [name for name in _DRAWING if name in given and given[name] != recipe.get(name)]
         warning = f"The verifier's recipe decides how answers are drawn, so {', '.join(unused)} had no effect."
-        extras = Extras(warnings=(warning,) * bool(set(unused) - {"response_format"}))
+        extras = Extras(warnings=(warning,) * bool(set(unused) - {"response_format"}), upstream_options=caps)
     else:
         parameters["answers"] = [""] * len(inputs)
-        given.get("response_format", {}).get("json_schema", {})["name"] = "answer"  # OpenAI demands one
         extras = Extras(checked_upstream=model.upstream, upstream_options=given)
     questions = [_with_fields(each, body.fields) for each in inputs]
     return parse(PredictRequest, {"inputs": questions, "parameters": parameters, "stream": body.stream}), extras
