@@ -74,12 +74,15 @@ def _keep_foreign_files(store: Path, staging: Path) -> None:
     if not is_store(store):
         raise Conflict(f"{store} is in the way, and is not a state store")
     Manifest.read(store)  # a newer version's files are not known
-    own = {MANIFEST, GREEDY, *(path.name for path in own_files(store))}
+    greedy = store / GREEDY
+    own = {folder: {MANIFEST, *(path.name for path in own_files(folder))} for folder in (store, greedy)}
+    if greedy.is_symlink() or greedy.is_file():  # the new store needs a folder there
+        own[store].add(GREEDY)
     shutil.copytree(
         store,
         staging,
         symlinks=True,
-        ignore=lambda folder, _: own if Path(folder) == store else (),
+        ignore=lambda folder, _: own.get(Path(folder), ()),
         copy_function=_link_or_copy,
         dirs_exist_ok=True,
     )

@@ -148,3 +148,37 @@ def test_a_label_reaches_only_the_greedy_answer_to_its_own_question(tmp_path):
 def test_labels_of_another_store_with_the_same_ids_are_refused(store, tmp_path):
     with pytest.raises(InvalidInput, match="line 2: its text is not that of the id 'q/0'"):
         relabel(store=store, output=tmp_path / "new", labels_file=table(tmp_path, "id,text,label\nq/0,Oslo,0\n"))
+
+
+def test_a_users_file_among_the_greedy_answers_stays(store):
+    (store / "greedy/notes.txt").write_text("mine")
+    relabel(store=store, output=store, grading="exact", overwrite=True)
+    assert ((store / "greedy/notes.txt").read_text(), labels(store)) == ("mine", [1, 0, 0, None, 0])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,answers\nq.0,Quito", "none of its ids.* like 'q'"),
+        ("id,answers\n", "no row with references"),
+        ("id,answer,reference\nq,Quito,", "no row with references"),
+    ],
+)
+def test_references_that_reach_no_row_are_refused(store, tmp_path, text, message):
+    with pytest.raises(InvalidInput, match=message):
+        relabel(store=store, output=tmp_path / "new", grading="exact", references_file=table(tmp_path, text))
+
+
+def test_a_file_of_references_says_what_is_unanswerable_and_what_it_missed(store, tmp_path):
+    file = table(tmp_path, "id,answers,is_impossible\nq/0,Lima,yes\nq/2,Quito,no\nr,Oslo,no")
+    report = relabel(store=store, output=tmp_path / "new", grading="contains", references_file=file).report
+    assert labels(tmp_path / "new") == [0, 1, 1, None, 1]
+    assert report["warnings"] == [
+        "The row q/1 and 2 more: not in references_file, so its references are as they were",
+        f"{file}, line 4: the store has no row with this id",
+    ]
+
+
+def test_ids_that_a_spreadsheet_took_for_dates_are_explained(store, tmp_path):
+    with pytest.raises(InvalidInput, match="turns 7/1 into a date"):
+        relabel(store=store, output=tmp_path / "new", labels_file=table(tmp_path, "id,label\n01-Jul,0\n"))

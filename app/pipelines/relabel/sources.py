@@ -91,7 +91,8 @@ class ByFile:
             others = f", nor {len(unknown) - 1:,} more of the file's" if unknown[1:] else ""
             raise InvalidInput(
                 f"{self._given[unknown[0]].where}: {self._store.path} has no row with the id {unknown[0]!r:.80}"
-                f"{others}. Its ids are like {next(iter(self._store)).id!r:.80}"
+                f"{others}. Its ids are like {next(iter(self._store)).id!r:.80}. "
+                "A spreadsheet turns 7/1 into a date, unless that column is imported as text"
             )
 
     def _read(self, settings: RelabelSettings) -> None:
@@ -127,14 +128,16 @@ class ByGrading:
         self.settings = grader.record() | ({"references_from": None} if self._file else {})
         self._given: dict[str, _References] = {}
         self._keys = AnswerKeys(settings.choice_key)
+        self._used: set[str] = set()
         self._judged = 0
         if self._file:
             self._read(self._file, settings)
 
     def relabel(self, batch: list[Sample], is_greedy: bool) -> None:
         for sample in batch:
-            self._take_references(sample)
             place = f"The {'greedy answer' if is_greedy else 'row'} {sample.id}"
+            if self._file and not self._take_references(sample):
+                self._notes.add(place, "not in references_file, so its references are as they were")
             if not (attempt := attempt_of(sample)):
                 continue
             if not self._grader.can_label(attempt):
@@ -148,19 +151,30 @@ class ByGrading:
         self._grader.grade(batch)
 
     def finish(self) -> None:
-        self._keys.check_counting(str(self._file), self._notes)
+        self._keys.check_counting(str(self._file))
+        if self._file and not self._used:
+            example = next(iter(self._store)).item
+            raise InvalidInput(
+                f"{self._file}: none of its ids is in {self._store.path}, whose are like {example!r:.80}"
+            )
+        for name, given in self._given.items():
+            if name not in self._used:  # a store may be of part of its dataset
+                self._notes.add(given.where, "the store has no row with this id")
         if not self._judged:
-            cause = f"none of its ids is in {self._file}" if self._file else "give references_file, or labels_file"
-            raise InvalidInput(f"{self._store.path} has no finished answer with references to grade against: {cause}")
+            advice = "" if self._file else ": give references_file, or labels_file"
+            raise InvalidInput(f"{self._store.path} has no finished answer with references to grade against{advice}")
 
-    def _take_references(self, sample: Sample) -> None:
-        if not (given := self._given.get(sample.item or "") or self._given.get(sample.id)):
-            return
+    def _take_references(self, sample: Sample) -> bool:
+        if not (name := next((each for each in (sample.item, sample.id) if each in self._given), None)):
+            return False
+        self._used.add(name)
+        given = self._given[name]
         if not _is_part_of(given.question, sample.question):
             raise InvalidInput(f"{given.where}: its question is not that of the id {sample.id!r:.80} in the store")
         with _at(given.where):
             answers, choices = given.answers, sample.choices
             sample.references = self._keys.right(answers, choices) if choices else as_references(answers)
+        return True
 
     def _read(self, path: Path, settings: RelabelSettings) -> None:
         """Ids are as `collect` gives them: a row's own, or else its number."""
@@ -169,12 +183,17 @@ class ByGrading:
         for number, record in enumerate(read_table(path, reading)):
             with _at(record.where):
                 cells = {part: value for part, value in _cells(record, layout).items() if value != ""}
-                if (answers := cells.get("answers", cells.get("answer"))) is None:
+                answers = cells.get("answers" if layout.found(record, "answers") else "answer")
+                if as_label(cells.get("unanswerable", 0), "column unanswerable"):
+                    answers = []
+                if answers is None:
                     continue
                 name, question = as_name("id", cells.get("id", number)), cells.get("question")
                 given = _References(record.where, question if isinstance(question, str) else "", answers)
                 if (first := self._given.setdefault(name, given)) is not given:
                     raise InvalidInput(f"{first.where} has the id {name!r:.80} too")
+        if not self._given:
+            raise InvalidInput(f"{path} has no row with references")
 
 
 class _References(NamedTuple):
