@@ -30,6 +30,7 @@ _OTHER_NAMES: dict[Column, tuple[str, ...]] = {
     "messages": ("conversations", "conversation"),
     "system": ("system_prompt",),
 }
+_SHEET_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#ERROR!", "#SPILL!"}
 _LABELS: dict[str, Literal[0, 1]] = {
     **dict.fromkeys(("1.0", "true", "t", "yes", "y", "correct", "right"), 1),
     **dict.fromkeys(("0.0", "false", "f", "no", "n", "incorrect", "wrong"), 0),
@@ -56,6 +57,13 @@ class Layout:
         """The paths from which this row's parts are read."""
         there = {part: [path for path in self.paths(part) if record.get(path) is not MISSING] for part in parts}
         return [path for part, paths in there.items() for path in (paths if part in self._mapped else paths[:1])]
+
+    def rivals(self, record: Record) -> dict[Column, list[str]]:
+        """The parts that several of this row's columns could play. The first is read."""
+        there = {
+            part: [name for name in names if record.get(name) is not MISSING] for part, names in self._usual.items()
+        }
+        return {part: names for part, names in there.items() if names[1:]}
 
     def absent(self, record: Record) -> list[str]:
         return [path for path in self.paths(*self._mapped) if record.get(path) is MISSING]
@@ -126,6 +134,10 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 def as_references(value: Any) -> list[str]:
     """Empty only for an empty list, which says that no answer is right."""
+    if isinstance(value, str) and value in _SHEET_ERRORS:
+        raise InvalidInput(
+            f"the reference {value} is a spreadsheet's error; if it is meant, write {json.dumps([value])}"
+        )
     items = as_list("answers", value)
     if isinstance(nested(value), str) and items[1:]:
         if _is_one_formula(items):

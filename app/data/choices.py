@@ -9,7 +9,7 @@ import regex
 
 from ..core.errors import InvalidInput
 from .cells import as_list, as_text
-from .tables import MISSING, ReadingNotes, Record, column_key, nested
+from .tables import MISSING, Record, column_key, nested
 
 ChoiceKey = Literal["auto", "letter", "from_0", "from_1", "text"]
 Choices = dict[str, str]
@@ -77,7 +77,7 @@ class AnswerKeys:
         keys = [value] if value in choices.values() else as_list("answers", value)
         return [self._choice(key, choices) for key in keys]
 
-    def check_counting(self, source: str, notes: ReadingNotes | None = None) -> None:
+    def check_counting(self, source: str) -> None:
         """Each row of a file that counts from 1 would be graded against the next choice."""
         advice = "no answer is 0. If the file counts choices from 1, set choice_key to from_1; if not, to from_0"
         if self._reading != "auto" or not self._indexes or self._indexes[0]:

@@ -54,6 +54,11 @@ class Dataset(TableSettings):
         """False where something else says what is right, so that a row may leave them out."""
         return True
 
+    @property
+    def grades_labelled_rows(self) -> bool:
+        """True where a row's own label does not replace its references."""
+        return False
+
     def records(self, reading: TableReading) -> Iterator[Record]:
         if self.input_file:
             return read_table(self.input_file, reading)

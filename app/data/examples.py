@@ -1,5 +1,6 @@
 """The rows of a user's dataset, checked and in one shape."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -21,6 +22,8 @@ from .tables import ReadingNotes, Record, column_key
 BAD_ROW_ADVICE = "Mend the row, or set skip_bad_rows"
 _LISTED_BAD_ROWS = 100
 _LIKE_REFERENCES = regex.compile(r"answer|(?<![a-z])(ref|gold|target)|solution|truth|expect|correct|response|output")
+_LIKE_OPTIONS = regex.compile(r"(?:\w*_)?(?:option|choice|alternative)s?_?\w?|(?:op|opt_?|answer_?)[a-j1-9]|[ab]")
+_LIKE_A_KEY = regex.compile(r"\(?[A-Ja-j0-9][.)]?")
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ class _Reader:
         label = None if kind == "generate" else cells.get("label", None if spans is None else not spans)
         holder: Column = "answer" if kind == "generate" and "answers" not in cells else "answers"
         references = None
-        if label is None:
+        if label is None or self._dataset.grades_labelled_rows:
             references = self._references(row, holder)
         else:
             with suppress(InvalidInput):  # they decide nothing, and are kept for a later grading
@@ -140,6 +143,8 @@ class _Reader:
         columns = kept_columns(record, self.rows.layout.found(record, *used), self._notes)
         if label is None and references is None and self._dataset.needs_references:
             self._note_the_lack(row, columns)
+        if kind == "generate" and references and _LIKE_A_KEY.fullmatch(references[0]):
+            self._check_options(row, columns)
         return Example(
             number=number,
             where=record.where,
@@ -175,6 +180,17 @@ class _Reader:
         if value is None:
             return None
         return self.keys.right(value, choices) if choices else as_references(value)
+
+    def _check_options(self, row: ReadRow, others: dict[str, Any]) -> None:
+        """The model would be asked for a letter, and never shown what it stands for."""
+        unused = [name for name in others if column_key(name) not in row.question.fields]
+        names = [name for name in unused if _LIKE_OPTIONS.fullmatch(column_key(name))]
+        if names and not row.question.choices and "choices" not in self._dataset.columns:
+            mapping = json.dumps({"choices": names if names[1:] else names[0]}, ensure_ascii=False)
+            raise _Undecided(
+                f"the prompt would leave out {', '.join(names)}. If the reference names one of these choices, "
+                f'set columns to {mapping}; if not, to {{"choices": null}}'
+            )
 
     def _note_the_lack(self, row: ReadRow, others: dict[str, Any]) -> None:
         is_known = "answers" in self._dataset.columns or self.rows.layout.found(row.record, "answers", "answer")

@@ -54,8 +54,8 @@ class Rows:
             self._confirm(record)
         found = self.layout.cells(record)
         empty = {part for part, value in found.items() if isinstance(value, str) and not value.strip()}
-        # A given answer that has a label may be empty.
-        kept = {"answer"} if "label" in found and "label" not in empty else set()
+        # An answer that is plainly a given one may be empty.
+        kept = {"answer"} if "label" in found.keys() - empty or self._dataset.mode == "embed" else set()
         cells = {part: value for part, value in found.items() if part not in empty - kept}
         history, is_log = self._take_conversation(cells)
         if "choices" not in self._dataset.columns and "a" not in self.template.names:
@@ -81,6 +81,9 @@ class Rows:
         if absent := self.layout.absent(record):
             raise InvalidInput(f"columns names {', '.join(absent)}, and this row has {_names(record)}")
         self._is_confirmed = True
+        for part, (read, other, *_) in self.layout.rivals(record).items():
+            advice = f'To choose, set columns to {{"{part}": "{other}"}}'
+            self._notes.add(record.where, f"the column {read} is read, and not {other}. {advice}")
         if not self.template.text and self.layout.found(record, "question", "messages"):
             passages = "".join(f"{{{name}}}\n\n" for name in self._passages(record))
             self.template = Template(_WITH_PASSAGES.replace("{context}\n\n", passages) if passages else None)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -244,3 +245,33 @@ def test_a_dataset_through_the_datasets_library(tmp_path, monkeypatch):
     assert (example.question.text, example.references) == ("test", ["a"])
     with pytest.raises(InvalidInput, match=r"split: .* choose among train, test"):
         list(read_examples(Dataset(**settings)))
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "paths"),
+    [("options", "x|y", "options"), ("A,B", "x,y", ["A", "B"]), ("Option 1,Option 2", "x,y", ["Option 1", "Option 2"])],
+)
+def test_a_letter_is_no_reference_while_its_options_are_left_out(read, header, options, paths):
+    lines = f"question,{header},correct_answer", f"Which?,{options},B"
+    with pytest.raises(InvalidInput, match=re.escape(json.dumps({"choices": paths}))):
+        read(*lines, skip_bad_rows=True)
+    assert read(*lines, columns={"choices": paths})[0].references == ["y"]
+    assert read(*lines, columns={"choices": None})[0].references == ["B"]
+
+
+def test_options_that_the_template_shows_need_no_mapping(read):
+    (example,) = read("question,A,B,reference", "Which?,x,y,B", prompt_template="{question} A: {a} B: {b}")
+    assert (read.prompt(example), example.references) == ("Which? A: x B: y", ["B"])
+
+
+def test_a_spreadsheets_error_is_no_reference(read):
+    with pytest.raises(InvalidInput, match=r"line 2: .*#N/A.*spreadsheet"):
+        read("question,reference", "Who?,#N/A")
+    assert read({"question": "What does a failed lookup show?", "answers": ["#N/A"]})[0].references == ["#N/A"]
+
+
+def test_of_two_columns_for_one_part_the_one_that_is_read_is_named(read):
+    lines = "question,reference,ground_truth", "Who?,page 4,Ann"
+    assert read(*lines)[0].references == ["page 4"]
+    assert 'reference is read, and not ground_truth. To choose, set columns to {"answers": ' in notes(read)
+    assert (read(*lines, columns={"answers": "ground_truth"})[0].references, notes(read)) == (["Ann"], "")
