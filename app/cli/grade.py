@@ -28,12 +28,24 @@ class _Options(TakesGradingFunction, TableSettings):
     skip_bad_rows: bool = Dataset.model_fields["skip_bad_rows"]  # type: ignore[assignment]
 
 
+class _Answers(Dataset):
+    judge: str | None = None
+
+    @property
+    def needs_references(self) -> bool:
+        return not self.judge
+
+    @property
+    def grades_labelled_rows(self) -> bool:
+        return True
+
+
 def register(app: typer.Typer) -> None:
     @app.command()
     @options_from(Settings, _SETTINGS)
     @options_from(_Options)
     def grade(
-        file: Annotated[Path, typer.Argument(help="A table with the columns question, answer and answers.")],
+        file: Annotated[Path, typer.Argument(help="A table with the columns question, answer and reference.")],
         **values: Any,
     ) -> None:
         """Label the answers in a file, and say how often that agrees with its own labels."""
@@ -47,7 +59,7 @@ def register(app: typer.Typer) -> None:
                 raise InvalidInput("a row needs a question and an answer to grade")
             grader.understood(example.references or (), example.question)
 
-        dataset = Dataset(input_file=file, mode="embed", **options.model_dump(exclude={"grading", "judge"}))
+        dataset = _Answers(input_file=file, mode="embed", **options.model_dump(exclude={"grading"}))
         examples = list(read_examples(dataset, findings, check))
         labels = grader.label([Attempt(answer_of(e.answer or ""), e.references, e.question) for e in examples])
         if not any(labels):
@@ -58,7 +70,10 @@ def register(app: typer.Typer) -> None:
             typer.echo(json.dumps({"id": example.id, **own, **given}, ensure_ascii=False))
         receipts.unlink(missing_ok=True)
         skipped = [f"Skipped {each['row']}: {each['cause']}" for each in findings.skipped]
-        typer.echo("\n".join([*skipped, *_summary(labels, [each.label for each in examples])]), err=True)
+        summary = _summary(labels, [each.label for each in examples])
+        if count := sum(each.references == [] for each in examples):
+            summary.append(f"Unanswerable, so every answer is wrong: {count:,}. An empty list of references says that.")
+        typer.echo("\n".join([*findings.notes.sentences(), *skipped, *summary]), err=True)
 
 
 def _summary(labels: list[Label | None], known: list[Any]) -> list[str]:

@@ -7,18 +7,16 @@ from typing import Any, Literal, get_args
 
 from ..core.errors import InvalidInput
 from ..core.settings import Settings
-from ..data.cells import as_label, as_references, as_text
-from ..data.choices import AnswerKeys, ChoiceKey, read_choices
+from ..data.cells import Column, Layout, as_label, as_references, as_text
+from ..data.choices import AnswerKeys, ChoiceKey, lettered_columns, read_choices
 from ..data.question import Question
-from ..data.tables import column_key, nested
+from ..data.tables import Record, column_key, nested
 from ..model.reasoning import answer_of
 from .function import GradingFunction
 from .grader import DEFAULT_GRADING, Grader, Grading
 from .labels import Attempt, Label
 
-REFERENCES = ("answers", "references", "reference")
-PASSAGES = ("context", "passage", "passages", "document", "documents")
-UNANSWERABLE = ("unanswerable", "is_impossible")
+_LAYOUT = Layout({})
 
 
 def grade(
@@ -43,6 +41,7 @@ def grade(
             attempts.append(attempt_in(row, keys, grader))
         except InvalidInput as error:
             raise InvalidInput(f"rows[{number}]: {error}") from None
+    keys.check_counting("rows")
     return [label.value if label else None for label in grader.label(attempts)]
 
 
@@ -53,28 +52,35 @@ def attempt_in(row: Mapping[str, Any], keys: AnswerKeys, grader: Grader) -> Atte
     given = {column_key(str(name)): _plain(value) for name, value in row.items()}
     cells = {name: value for name, value in given.items() if value is not None and value == value}
 
-    def first(names: Sequence[str]) -> Any:
-        return next((cells[key] for key in map(column_key, names) if cells.get(key, "") != ""), None)
+    def filled(*parts: Column) -> dict[str, Any]:
+        return {key: cells[key] for key in map(column_key, _LAYOUT.paths(*parts)) if cells.get(key, "") != ""}
+
+    def first(*parts: Column) -> Any:
+        return next(iter(filled(*parts).values()), None)
 
     if "answer" not in given:
         raise InvalidInput(f"a row needs an answer to grade, and this one has {', '.join(given):.200}")
-    question = Question.of(
-        first(["question", "messages"])
-        if isinstance(first(["question", "messages"]), list)
-        else as_text("question", cells.get("question", ""))
+    asked = first("question", "messages")
+    question = Question.of(asked if isinstance(asked, list) else as_text("question", cells.get("question", "")))
+    listed = first("choices") or lettered_columns(Record("", list(given.items())))
+    choices = read_choices(listed) if listed else None
+    question = replace(
+        question, choices=choices, fields={name: _passage(each) for name, each in filled("context").items()}
     )
-    choices = read_choices(listed) if (listed := first(["choices"])) else None
-    question = replace(question, choices=choices, fields={name: str(cells[name]) for name in PASSAGES if name in cells})
     references: list[str] | None = None
-    if as_label(first(UNANSWERABLE) or 0) or nested(first(REFERENCES)) == []:
+    if as_label(first("unanswerable") or 0) or nested(first("answers")) == []:
         references = []
-    elif (value := first(REFERENCES)) is not None:
+    elif (value := first("answers")) is not None:
         references = keys.right(value, choices) if choices else as_references(value)
         try:
             grader.understood(references, question)
         except InvalidInput:
             references = None
     return Attempt(answer_of(as_text("answer", cells.get("answer", ""))), references, question, lambda: dict(row))
+
+
+def _passage(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _plain(value: Any) -> Any:
