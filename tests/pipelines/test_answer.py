@@ -113,6 +113,9 @@ def test_a_stopped_run_resumes_without_asking_twice_and_replaces_no_other_file(h
     report = answer_questions(**settings, resume=True).report
     assert len(sent) <= 14 and decisions((tmp_path / "a.jsonl").read_text()) == expected(http)
     assert answer_questions(**settings, resume=True).report == report
+    for other in ({"verifier": "checker"}, {"accuracy": 0.9}):
+        with pytest.raises(Conflict, match="does not hold the answers"):
+            answer_questions(**settings | other, resume=True)
 
 
 def test_it_runs_as_a_servers_job(http):

@@ -31,7 +31,7 @@ def run(settings: AnswerSettings, context: Context) -> JobResult:
     rows = read_inputs(settings, verifier["recipe"] and Recipe.model_validate(verifier["recipe"]), notes)
     context.warn(*notes.sentences())
     if output and output.exists() and not settings.overwrite:
-        return JobResult([output], _report(_finished(output, rows)))
+        return JobResult([output], _report(_finished(output, rows, settings)))
 
     def without_states(body: Body) -> Body:
         kept = (*_WRITTEN, "warning", "fingerprint", "dtype")
@@ -70,19 +70,26 @@ def _decided(rows: list[InputRow], settings: AnswerSettings, predict: Predict, c
     context.progress(0, len(rows), "questions")
     for start, reply in context.map_shards(ask, range(0, len(rows), QUESTIONS_PER_REQUEST), _IN_FLIGHT):
         for at, row in enumerate(part := rows[start : start + QUESTIONS_PER_REQUEST]):
-            yield row.as_written() | {key: reply[key][at] for key in _WRITTEN if key in reply}
+            yield _asked(row, settings) | {key: reply[key][at] for key in _WRITTEN if key in reply}
         context.warn(*filter(None, [reply.get("warning")]))
         context.progress(start + len(part), len(rows), "questions")
 
 
-def _finished(output: Path, rows: list[InputRow]) -> list[Line]:
-    """A resumed run may find its finished work, but must not replace another file."""
+def _asked(row: InputRow, settings: AnswerSettings) -> Line:
+    return row.as_written() | {"verifier": settings.verifier, "accuracy": settings.accuracy}
+
+
+def _finished(output: Path, rows: list[InputRow], settings: AnswerSettings) -> list[Line]:
+    """A resumed run may find its finished work. It must not replace another file, or pass that off as its own."""
     with suppress(ValueError, TypeError, KeyError), output.open(encoding="utf-8") as file:
         lines = list(map(json.loads, file))
-        if [(line["question"], "confidence" in line) for line in lines] == [(row.question.shown, True) for row in rows]:
+        if all(line | _asked(row, settings) == line for line, row in zip(lines, rows, strict=True)):
             shutil.rmtree(replies_folder(output), ignore_errors=True)
             return lines
-    raise Conflict(f"{output} does not hold the answers to these questions: set overwrite to replace it")
+    raise Conflict(
+        f"{output} does not hold the answers to these questions, by this verifier and at this accuracy: "
+        "set overwrite to replace it"
+    )
 
 
 def _report(lines: list[Line]) -> dict[str, Any]:

@@ -150,9 +150,12 @@ def _holds_the_first(store: StateStore, examples: CollectedExamples) -> bool:
 def _is_of(sample: Sample, example: Example) -> bool:
     """As far as the sample says: a store of version 1 has no references, and one of version 2 no conversations."""
     asked, question = sample.asked, example.question
+    was_unjudged = sample.standing == "unlabelled" and sample.label_source is None and sample.references is None
     return (
         sample.item == example.id
         and (asked.text == question.text if sample.prompt_digest else asked.key == question.key)
+        and example.group in (sample.group, question.likeness)  # the default differs between versions
+        and not (was_unjudged and (example.is_labelled or example.references is not None))
         and example.answer in (None, sample.text)
         and (None in (sample.references, example.references) or sample.references == example.references)
         and (sample.label_source != "dataset" or (sample.label, sample.target) == (example.label, example.target))

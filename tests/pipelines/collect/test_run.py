@@ -214,3 +214,11 @@ def test_a_grading_function_sees_the_answer_the_references_and_the_row(job):
     store = job(rows=[*rows, {"question": "Q", "answer": "A", "topic": ""}], grading=grade, mode="embed")
     assert [each.label for each in store] == [1, 0, None]
     assert store.manifest.settings["grading_function"].endswith("grade")
+
+
+@pytest.mark.parametrize("added", [{"group": "one passage"}, {"answers": "a"}])
+def test_a_column_added_to_the_rows_that_are_done_is_not_ignored(job, added):
+    rows = [{"question": "Why?"}]
+    assert [each.hit_cap for each in job(rows=rows, n=1, temperature=1, max_new_tokens=40)] == [0]
+    with pytest.raises(Conflict, match="rows it holds have changed"):
+        job(rows=[row | added for row in rows], n=1, temperature=1, max_new_tokens=40, resume=True)
