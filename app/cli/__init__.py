@@ -42,7 +42,9 @@ class _Commands(TyperGroup):
             return None
         module, own = import_module(f".{_MODULES[cmd_name]}", __name__), typer.Typer(**_PLAIN)
         module.register(own, *([cmd_name] if _MODULES[cmd_name] == "kinds" else []))
-        return typer.main.get_group(own).commands[cmd_name]
+        command = typer.main.get_group(own).commands[cmd_name]
+        command.short_help = (command.help or "").partition("\n\n")[0]  # or the list of commands cuts it short
+        return command
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, **_PLAIN)

@@ -70,11 +70,15 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     if get_origin(annotation) is Literal:
         metavar = "|".join(map(str, get_args(annotation)))
     has_default = not (field.is_required() or field.default_factory or field.default in (None, []) or metavar == "JSON")
+    default = "on" if field.default is True else field.default
+    ending = (
+        "Required." if field.is_required() else f"Default: {default}." if has_default and default is not False else ""
+    )
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if annotation is bool and field.default is not False else flag,
-        help=(field.description or "") + (" Required." if field.is_required() else ""),
+        help=f"{field.description or ''} {ending}".strip(),
         metavar=metavar,
-        show_default=str(field.default) if has_default and field.default is not False else False,
+        show_default=False,
     )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[taken | None, option]
