@@ -19,7 +19,7 @@ from .audits import Audit, Draws, Point, Unfamiliar
 from .betting import lower_bound
 from .certificates import Certificate, Certificates, Promises, Withdrawal
 from .pool import Item, ReviewPool
-from .sequence import Entry, ReviewProgress, fewest_questions, progress
+from .sequence import Entry, ReviewProgress, fewest_questions, most_labels, progress
 from .traffic import Traffic, level_of
 
 Mark = Literal[0, 1, "skip"] | None
@@ -79,7 +79,7 @@ class Desk:
         level, verifier = self._subject(name, accuracy, version)
         with self.traffic.opened(to_write=True) as database:
             folder = self._verifiers.folder_of(name, verifier.version)
-            pool = ReviewPool(database, verifier, folder, self._certificates.changed_at(name))
+            pool = ReviewPool(database, name, verifier, folder, self._certificates.changed_at(name))
             promises = self._certificates.promises(name, verifier)
             threshold, since = promises.source(verifier, level) or (None, None)
             is_own = since == 0 or any(each.accuracy == level and each.time == since for each in promises.certified)
@@ -93,7 +93,7 @@ class Desk:
             if opened and opened.is_over and opened.progress.passed:  # on labels that were given for another level
                 self._settle(database, name, verifier)
                 return self._auditing(name, pool, self._certificates.promises(name, verifier), level, limit)
-        return _standing(name, opened, items, questions, about)
+        return _standing(name, opened, items, questions, about, verifier.digest == self._verifiers.get(name).digest)
 
     def label(self, name: str, marks: Mapping[str, Mark], source: str = PERSON) -> None:
         """All or none. Certificates and withdrawals follow at once."""
@@ -299,30 +299,38 @@ def _current(
     return opened, pool.items(opened.progress.wanted[:limit] if opened else []), len(entries)
 
 
-def _standing(name: str, opened: _Opened | None, items: list[Item], questions: int, about: dict[str, Any]) -> Review:
-    level = about["accuracy"]
-    start = f"{level:g} is withdrawn until it is certified again, for {name} or a new version. " * about.get(
-        "withdrawn", 0
-    )
+def _standing(
+    name: str, opened: _Opened | None, items: list[Item], questions: int, about: dict[str, Any], is_live: bool
+) -> Review:
+    level, version = about["accuracy"], about["version"]
+    withdrawn = f"{level:g} is withdrawn until it is certified again, for {name} or a new version. "
+    start = withdrawn if about.get("withdrawn") else ""
+    waits = "" if is_live else f"Version {version} is not live. "
     if opened is None:
         message = (
             f"A review needs at least {fewest_questions(level)} questions that did not train the verifier, and does "
-            f"best with 1,000. There are {questions}{' since the withdrawal' if start else ''}: serve it with --record."
+            f"best with 1,000. There are {questions}{' since the withdrawal' if start else ''}"
         )
-        return Review(state="needs_questions", message=start + message, **about)
+        message += ": more come as it is asked, on a server with --record."
+        message += "" if is_live else " So promote it, or collect more and train again."
+        return Review(state="needs_questions", message=waits + start + message, **about)
     made = opened.progress
     about |= {"labelled": made.labelled, "needed": made.needed, "coverage": made.passed and made.passed.coverage}
     if not made.wanted:
         message = f"{level:g} is out of reach, after {made.labelled} labels. Try a lower level, or train a new version."
         if made.pool_is_short:
             message += f" More questions may help too: the review opens again at {2 * questions}."
-        return Review(state="out_of_reach", message=start + message, **about)
+        return Review(state="out_of_reach", message=waits + start + message, **about)
     message = f"About {made.needed} more labels are likely to be needed."
-    if made.passed:
+    if made.is_planning:
+        message = (
+            f"The first few labels show whether {level:g} is in reach. It takes at most {most_labels(level)} in all."
+        )
+    elif made.passed:
         message += (
             f" Finishing now would answer {made.passed.coverage:.0%} of questions, and more labels may add to that."
         )
-    return Review(state="labelling", message=start + message, items=items, **about)
+    return Review(state="labelling", message=waits + start + message, items=items, **about)
 
 
 def _audit(database: sqlite3.Connection, verifier: Verifier, level: float, promises: Promises) -> Audit:

@@ -4,8 +4,9 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class ReviewPool:
     """Of one version, within one transaction."""
 
     database: sqlite3.Connection
+    name: str
     verifier: Verifier
     folder: Path  # of that version
     changed: float  # traffic from before then is unlike today's, and would flatter a new version
@@ -53,18 +55,22 @@ class ReviewPool:
         found: dict[str, tuple[str, float]] = {}
         for id, each in () if has_fallen else self._held_out.items():
             if not self._is_outdated(each):
-                found[each.question.likeness] = id, each.confidence
+                found[self._bare(each.question).likeness] = id, each.confidence
         rows = self.database.execute(
             "SELECT id, input, confidence, unfamiliar, reason FROM answers WHERE number IN (SELECT number FROM answers "
             "WHERE digest = ? AND time >= ? AND as_calibrated ORDER BY number DESC LIMIT ?) ORDER BY number",
             (self.verifier.digest, max(since, self.changed), MAX_RECORDS),
         )
+        seen, system = self.verifier.seen, self.verifier.recipe and self.verifier.recipe.system_prompt
         recorded: dict[str, tuple[str, float]] = {}
+        under_system: dict[str, str] = {}  # as a training row with the shared system turn had it
         for id, given, confidence, unfamiliar, reason in rows:
             is_barred = confidence is None or unfamiliar or reason in ("declined", "cut_off")
-            recorded.setdefault(self._question(given).likeness, (id, NEVER if is_barred else confidence))
-        seen = self.verifier.seen.has(list(recorded)) if self.verifier.seen else [False] * len(recorded)
-        found = {key: each for (key, each), is_seen in zip(recorded.items(), seen, strict=True) if not is_seen} | found
+            if (key := (question := self._bare(self._question(given))).likeness) not in recorded:
+                recorded[key] = id, NEVER if is_barred else confidence
+                under_system[key] = question.under(system).likeness if system else key
+        is_new = ~(seen.has(recorded) | seen.has(under_system.values())) if seen else [True] * len(recorded)
+        found = dict(compress(recorded.items(), is_new)) | found
         hashed = sorted((self._hash(key), each) for key, each in found.items())[:MAX_POOL]
         return [Entry(id, float(confidence), key[-1] < 256 * PILOT_SHARE) for key, (id, confidence) in hashed]
 
@@ -86,7 +92,20 @@ class ReviewPool:
         if not (self.changed and held.item and held.item.startswith(ID_PREFIX)):
             return False
         newer = "SELECT 1 FROM answers WHERE id = ? AND time >= ?"
-        return not self.database.execute(newer, (held.item, self.changed)).fetchone()
+        is_newer = self.database.execute(newer, (held.item, self.changed)).fetchone()
+        return not (is_newer or self._bare(held.question).likeness in self._still_asked)
+
+    @cached_property
+    def _still_asked(self) -> set[str]:
+        """Of any version, since the change. A store knows a repeated question by the id of its first answer."""
+        newest = "SELECT input FROM answers WHERE verifier = ? AND time >= ? ORDER BY number DESC LIMIT ?"
+        rows = self.database.execute(newest, (self.name, self.changed, MAX_RECORDS))
+        return {self._bare(self._question(given)).likeness for (given,) in rows}
+
+    def _bare(self, question: Question) -> Question:
+        """Without the recipe's own system turn, which a request may bring or leave out."""
+        shared = {"role": "system", "content": self.verifier.recipe and self.verifier.recipe.system_prompt}
+        return replace(question, history=[turn for turn in question.history if turn != shared])
 
     def _question(self, given: str) -> Question:
         recipe = self.verifier.recipe

@@ -45,6 +45,7 @@ class ReviewProgress:
     needed: int  # how many more labels are likely
     chance: float  # that it ends with a certificate
     pool_is_short: bool = False  # more questions would have helped
+    is_planning: bool = False  # the pilot is not over, so `needed` is a guess
 
 
 def flawless(level: float) -> int:
@@ -78,7 +79,7 @@ def progress(pool: Sequence[Entry], level: float, right: Mapping[str, bool]) -> 
     if plan.chance < (LEAST_CHANCE / 5 if wanted else LEAST_CHANCE):
         return ReviewProgress([], None, len(known), 0, plan.chance, is_short)
     if wanted:
-        return ReviewProgress(wanted, None, len(known), len(wanted) + plan.labels, plan.chance, is_short)
+        return ReviewProgress(wanted, None, len(known), len(wanted) + plan.labels, plan.chance, is_short, True)
 
     ranked = sorted(tested[: plan.size], key=lambda each: -each.confidence)
     confidences, everyone = (np.array([each.confidence for each in part]) for part in (ranked, pool))

@@ -4,6 +4,8 @@ import csv
 import itertools
 import json
 import shutil
+import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ from typer.testing import CliRunner
 from lasttoken import Verifier
 from lasttoken.cli import app
 from lasttoken.core.errors import Conflict, InvalidInput, NotFound
+from lasttoken.data.question import Question
 from lasttoken.evaluation import report
-from lasttoken.evaluation.held_out import read_held_out
+from lasttoken.evaluation.held_out import HeldOut, held_out_bytes, read_held_out
 from lasttoken.review.certificates import Certificates
 from lasttoken.review.desk import Desk
 from lasttoken.review.sheets import read_marks
@@ -196,12 +199,45 @@ def test_a_rise_in_unfamiliar_questions_shows_with_no_label(desk):
 def test_a_version_that_lacks_a_level_in_use_abstains_there_until_it_is_reviewed(desk, data_dir):
     label_all(desk)
     serve(desk, 1, right=1)
-    first = Verifier.load(folder := data_dir / "verifiers/quiz")
-    second = Verifier(**vars(Verifier.load(folder)) | {"policy": first.policy.model_copy(update={"price": 0.5})})
-    Versions(folder).add(second, {"held_out.jsonl": (folder / "versions/1/held_out.jsonl").read_bytes()})
+    add_version(data_dir, read_held_out(data_dir / "verifiers/quiz/versions/1"))
     assert desk.promote("quiz", 2) == [0.8] and threshold(data_dir) is None
     assert label_all(desk)[0].version == 2 and threshold(data_dir) is not None
     assert desk.promote("quiz", 1) == []
+
+
+def add_version(data_dir, held, **changes):
+    first = Verifier.load(folder := data_dir / "verifiers/quiz")
+    second = Verifier(
+        **vars(Verifier.load(folder)) | {"policy": first.policy.model_copy(update={"price": 0.5})} | changes
+    )
+    Versions(folder).add(second, {"held_out.jsonl": held_out_bytes(held)})
+
+
+def test_a_waiting_version_is_reviewed_on_the_questions_that_are_still_asked_after_a_fall(desk, data_dir):
+    label_all(desk)
+    before = serve(desk, 300, right=1, reason="unsure")
+    serve(desk, 30, right=0)
+    desk.label("quiz", truth(desk.review("quiz", 0.8).items))
+    held = [HeldOut(item=one.answer_id, question=Question(one.input), answer="Right", confidence=0.9) for one in before]
+    add_version(data_dir, held)
+    now = desk.review("quiz", 0.8)
+    assert (now.state, now.version) == ("needs_questions", 2) and "Version 2 is not live" in now.message
+    again = [replace(each, answer_id=new_answer_id(), time=time.time()) for each in before[:200]]
+    desk.traffic.write(again, [each.row() for each in again], None)
+    shown = {each.question for each in desk.review("quiz", 0.8).items}
+    assert shown and shown <= {each.input for each in again}
+
+
+def test_a_training_question_is_not_reviewed_for_bringing_the_recipes_own_system_turn(desk, data_dir):
+    first = Verifier.load(data_dir / "verifiers/quiz")
+    add_version(data_dir, [], recipe=first.recipe.model_copy(update={"system_prompt": "Be brief.", "chat": None}))
+    desk.promote("quiz", 2)
+    trained = [text for at in range(200) if first.seen.has([Question(text := f"question {at}").likeness])[0]]
+    (record,) = serve(desk, 1, right=1)
+    inputs = [*({"question": text, "system": "Be brief."} for text in (*trained, record.input)), *trained]
+    records = [replace(record, answer_id=new_answer_id(), input=each) for each in inputs]
+    desk.traffic.write(records, [each.row() for each in records], None)
+    assert len(trained) > 50 and "There are 1:" in desk.review("quiz", 0.8).message
 
 
 def test_the_command_certifies_through_a_spreadsheet_that_keeps_text_as_text(desk, data_dir):

@@ -83,7 +83,7 @@ def _save(
     if obstacle:
         summary["next_step"] = (
             f"Version {number} is not live, since {obstacle}. Review its answers or collect more, "
-            f"or switch to it as it is: POST /admin/library/verifiers/{settings.name}/promote."
+            f"or switch to it as it is: `lasttoken promote {settings.name} {number}`, or the console's Library."
         )
     else:
         versions.promote(number)
