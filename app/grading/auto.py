@@ -18,7 +18,7 @@ _ASKS_NUMBER = regex.compile(r"\bhow (?:many|much)\b|\b(?:what|which) year\b|\b(
 
 
 class ByKind(ByMeaning):
-    def label(self, batch: Sequence[Attempt]) -> list[Label]:
+    def _label(self, batch: Sequence[Attempt]) -> list[Label]:
         by_value_, texts = [], {}
         for at, attempt in enumerate(batch):
             references = attempt.references or ()
@@ -26,7 +26,7 @@ class ByKind(ByMeaning):
             by_value_.append(label := _by_values(attempt, list(dict.fromkeys(values.values()))) if values else None)
             if (rest := [each for each in references if each not in values]) and not (label and label.value):
                 texts[at] = replace(attempt, references=rest)
-        by_text = dict(zip(texts, super().label(list(texts.values())), strict=True))
+        by_text = dict(zip(texts, super()._label(list(texts.values())), strict=True))
         return [_best([each for each in (label, by_text.get(at)) if each]) for at, label in enumerate(by_value_)]
 
     def key(self, answer: str, question: Question, earlier: Earlier) -> str:

@@ -1,6 +1,7 @@
 """`meaning`: rules where they are certain, and an entailment model for the rest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import regex
 
@@ -11,14 +12,13 @@ from .declining import declines
 from .entailment import Entailment
 from .labels import Attempt, Earlier, Label, by_rule, quoted
 from .mentions import Said
-from .paraphrases import ANSWER_CHARACTERS, Open, after, nearest
+from .near_misses import clash, has_another_day, longer_term
+from .paraphrases import ANSWER_CHARACTERS, SURE, Open, after, as_its_longer_name, nearest
 from .polarity import ASKS_YES_OR_NO, bare_polarity, by_polarity, polarity
 from .spellings import asks_who, is_a_name, same_person, spellings
 from .stated import stated, unwrapped, within_limit
 from .words import MONTHS, NEGATIONS, Words, content, names, numerals, sentences, words
 
-# Chosen on people's labels (bench/grading.py). The model is slow to say that an answer implies a few loose words.
-ENTAILS, SURE = 0.3, 0.8
 POOLED_DRAWS = 8  # each of a question's first draws may be compared with one earlier answer
 
 _ALTERNATIVE = regex.compile(r" \(?or | \(?(?:also )?[aA]ccept:? ")
@@ -31,10 +31,15 @@ class ByMeaning:
         self._model = model
 
     def label(self, batch: Sequence[Attempt]) -> list[Label]:
+        sifted = list(map(_without_near_misses, batch))
+        labels = iter(self._label([each for each in sifted if isinstance(each, Attempt)]))
+        return [next(labels) if isinstance(each, Attempt) else each for each in sifted]
+
+    def _label(self, batch: Sequence[Attempt]) -> list[Label]:
         verdicts = [self._by_rules(attempt) for attempt in batch]
         left = {at: each for at, each in enumerate(verdicts) if isinstance(each, Open)}
         forward = dict(zip(left, self._model.chances([each.forward for each in left.values()]), strict=True))
-        pairs = {at: each.backward for at, each in left.items() if each.backward and forward[at] < ENTAILS}
+        pairs = {at: each.backward for at, each in left.items() if each.backward and forward[at] < each.needed}
         backward = dict(zip(pairs, self._model.chances(list(pairs.values())), strict=True))
         return [
             _by_model(each, forward[at], backward.get(at, 0)) if isinstance(each, Open) else each
@@ -98,17 +103,36 @@ class ByMeaning:
             return label
         forms = list(references.values())
         stances = [
-            label
+            (text, wanted, label)
             for text in references
             if bare_polarity(text) is None
             for wanted in spellings(text, said)
             if (label := said.stance(text, wanted, forms))
         ]
+        accepted = {word for form in forms for word in form}
+        rights = [
+            as_its_longer_name(said, term, text) if (term := longer_term(said, wanted, accepted)) else label
+            for text, wanted, label in stances
+            if label.value
+        ]
         if stances:
-            return next((label for label in stances if label.value), stances[0])
+            return min(rights, key=lambda each: isinstance(each, Open), default=stances[0][2])
         if said.copies_its_passage(max(forms, key=len, default=())):
             return by_rule(False, "copies its passage")
         return nearest(said, list(references))
+
+
+def _without_near_misses(attempt: Attempt) -> Attempt | Label:
+    """Less the references that the answer is at odds with, or its label if that is all of them."""
+    if attempt.question.choices or not attempt.references:
+        return attempt
+    said, references = Said(_result(attempt.answer), attempt.question), list(map(within_limit, attempt.references))
+    if has_another_day(said, references):
+        return by_rule(False, "gives another date in the reference's year")
+    details = [clash(said, each) for each in references]
+    if left := [each for each, detail in zip(attempt.references, details, strict=True) if not detail]:
+        return replace(attempt, references=left)
+    return by_rule(False, f"has {quoted(details[0] or '')}, unlike {quoted(references[0])}")
 
 
 def _result(answer: str) -> str:
@@ -126,8 +150,8 @@ def _alternatives(reference: str) -> list[str]:
 
 
 def _by_model(case: Open, forward: float, backward: float) -> Label:
-    reference, needed = case.reference, SURE if case.is_far else ENTAILS
+    reference, needed = case.reference, case.needed
     if backward >= SURE:
         return Label(1, "model", f"follows from {quoted(reference)}, at {backward:.2f}")
-    reason = f"implies {quoted(reference)} at {forward:.2f}"
+    reason = f"{case.claim} {quoted(reference)} at {forward:.2f}"
     return Label(1 if forward >= needed else None if forward >= needed / 2 else 0, "model", reason)

@@ -33,7 +33,7 @@ _TAKEN_BACK = regex.compile(
 )
 _LAST_OF_SEVERAL = regex.compile(r", \p{Lu}[\w ]{1,30},? or (\p{Lu}\w+)")
 _CONCLUDES = regex.compile(r"\W*(?:so|therefore|thus|hence|in (?:short|conclusion|summary))\b", regex.I)
-ANOTHER_NAME = {"new", "north", "south", "east", "west", "northern", "equatorial", "vice", "anti", "ex"}
+ANOTHER_NAME = {"new", "north", "south", "east", "west", "northern", "equatorial", "democratic", "vice", "anti", "ex"}
 _LONG_SENTENCE = 30  # words
 _MOST_SENTENCES = 500
 

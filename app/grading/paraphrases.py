@@ -10,9 +10,12 @@ from .entailment import Pair
 from .labels import Label, by_rule, quoted
 from .mentions import ANOTHER_NAME, Said
 from .polarity import bare_polarity
-from .spellings import asks_who, is_a_name, same_person
+from .spellings import asks_who, is_a_name, same_person, without_remarks
 from .words import FILLERS, MONTHS, NEGATIONS, Words, content, names, numerals, words
 
+# Chosen on people's labels (bench/grading.py). The model is slow to say that an answer implies a few loose words.
+ENTAILS, SURE = 0.3, 0.8
+_SAME_THING = 0.1  # it gives "Napoleon, so Napoleon Bonaparte" about 0.4, and "Mexico, so Mexico City" next to nothing
 ANSWER_CHARACTERS, _QUESTION_CHARACTERS = 400, 300
 _NEAREST = 5  # references that the rules try; the model reads one
 _ROMAN = regex.compile(r"(?<=\p{L} )[IVX]+\b")
@@ -27,7 +30,8 @@ class Open(NamedTuple):
     reference: str
     forward: Pair
     backward: Pair | None = None  # where an answer that says less than the reference may do
-    is_far: bool = False  # they share no word, so the model must be sure
+    needed: float = ENTAILS
+    claim: str = "implies"
 
 
 def nearest(said: Said, references: Sequence[str]) -> Label | Open:
@@ -37,6 +41,11 @@ def nearest(said: Said, references: Sequence[str]) -> Label | Open:
     rights = [each for each in verdicts if isinstance(each, Label) and each.value]
     left = [each for each in verdicts if isinstance(each, Open)]
     return next(iter([*rights, *left, *verdicts]), by_rule(False, "matches no reference"))
+
+
+def as_its_longer_name(said: Said, term: str, reference: str) -> Open:
+    pair = after(said.question, without_remarks(reference)), after(said.question, term)
+    return Open(reference, pair, needed=_SAME_THING, claim=f"has {quoted(term)}, and that stands for")
 
 
 def after(question: Question, text: str) -> str:
@@ -50,7 +59,7 @@ def _against(said: Said, opening: str, reference: str, count: int) -> Label | Op
     if (polarity := bare_polarity(reference)) is not None:
         if {"yes", "no"} <= set(given):
             return by_rule(False, "says both yes and no")
-        return Open(reference, (after(question, opening), after(question, "Yes." if polarity else "No.")), is_far=True)
+        return Open(reference, (after(question, opening), after(question, "Yes." if polarity else "No.")), needed=SURE)
     if label := _by_numbers(said, opening, reference):
         return label
     wanted, own, is_name = said.own(form), said.own(given), is_a_name(reference)
@@ -60,7 +69,7 @@ def _against(said: Said, opening: str, reference: str, count: int) -> Label | Op
     forward, phrase = (after(question, opening), after(question, reference)), _phrase(said, opening, reference)
     stance = phrase and said.stance(reference, words(phrase), [form])
     if not (phrase and stance and stance.value):
-        return Open(reference, forward, is_far=not _shared(said, given, reference))
+        return Open(reference, forward, needed=ENTAILS if _shared(said, given, reference) else SURE)
     if is_name and same_person(words(phrase), form) and (asks_who(said) or len(words(phrase)) > 1):
         return by_rule(True, f"gives {quoted(phrase)} for {quoted(reference)}")
     lacking = wanted - set(given)
@@ -70,7 +79,10 @@ def _against(said: Said, opening: str, reference: str, count: int) -> Label | Op
         or (is_name and _is_another_name(said, phrase, reference))
     ):
         return by_rule(False, f"gives only a part of {quoted(reference)}") if own < wanted else Open(reference, forward)
-    return Open(reference, forward, (after(question, reference), after(question, phrase)))
+    backward = after(question, reference), after(question, phrase)
+    if is_name and lacking and set(words(phrase)) - set(form):  # as Emily Bronte is to Charlotte Bronte
+        return Open(reference, forward, backward if words(phrase)[-1] == form[-1] else None, SURE)
+    return Open(reference, forward, backward)
 
 
 def _by_numbers(said: Said, opening: str, reference: str) -> Label | None:
@@ -87,7 +99,8 @@ def _by_numbers(said: Said, opening: str, reference: str) -> Label | None:
         return by_rule(is_enough, f"gives the year of {shown}" if is_enough else f"gives another date than {shown}")
     if own <= numerals(given) and len(wanted) == 1 and not numerals(form):
         return by_rule(False, f"gives a number, and not {shown}")
-    if own == numerals(form) and len(wanted) <= len(own) + 2 and not wanted & NEGATIONS:
+    in_order = [word for word in given if word in own] == [word for word in form if word in own]
+    if own == numerals(form) and in_order and len(wanted) <= len(own) + 2 and not wanted & NEGATIONS:
         return by_rule(True, f"gives the number of {shown}")
     return None
 

@@ -20,9 +20,14 @@ def same_person(short: Words, full: Words) -> bool:
     return ends_alike and short[:-1] in ((), full[:1]) and "and" not in full
 
 
+def without_remarks(reference: str) -> str:
+    """Those in brackets. The brackets of O(n) are none."""
+    return regex.sub(r"(?<!\b\p{L})\([^()]*\)", " ", reference).strip()
+
+
 def spellings(reference: str, said: Said) -> list[Words]:
     """The runs of the answer's words that spell the reference, in full or as it is commonly shortened."""
-    main = words(regex.sub(r"\([^()]*\)", " ", reference)) or words(reference)
+    main = words(without_remarks(reference)) or words(reference)
     if found := [each for each in dict.fromkeys([words(reference), main]) if places(each, said.words)]:
         return found
     run = _rearranged(reference, main, said) or _initials(reference, main, said) or _respelt(main, said)
@@ -40,7 +45,8 @@ def _rearranged(reference: str, main: Words, said: Said) -> Words:
             continue
         run = window[: max(map(window.index, needed)) + 1]
         in_order = needed & MONTHS or "and" in main or [word for word in dict.fromkeys(run) if word in needed] == order
-        is_tight = set(content(run)) <= needed | set(said.asked) or (asks_who(said) and is_a_name(reference))
+        lacks_middle_names = asks_who(said) and is_a_name(reference) and not any(len(word) == 1 for word in main)
+        is_tight = set(content(run)) <= needed | set(said.asked) or lacks_middle_names
         if in_order and is_tight and not (NEGATIONS & set(run)) - needed:
             return run
     return ()

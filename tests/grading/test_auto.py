@@ -35,6 +35,25 @@ PASSAGE = (
         ("Which is heavier, gold or iron?", "Gold is lighter than iron.", ["gold"], None),
         ("Which of Mars and Venus is larger?", "Venus is larger than Mars.", ["Venus"], 1),
         ("Who was king?", "Henry VII", ["Henry VIII"], 0),
+        ("Who was king?", "louis xv", ["Louis XVI"], 0),
+        ("Who starred?", "Robert Downey Sr.", ["Robert Downey Jr."], 0),
+        ("Which version added it?", "3.1", ["3.10"], 0),
+        ("Which version added it?", "Python 3.1", ["Python 3.10"], 0),
+        ("Which version added it?", "Python 3.10", ["3.10"], 1),
+        ("What does it cost?", "3.1", ["3.10"], 1),
+        ("How slow is it?", "O(n log n)", ["O(n)"], 0),
+        ("How slow is it?", "It is o( n ).", ["O(n)"], 1),
+        ("How hot?", "100°F", ["100 degrees Celsius"], 0),
+        ("How hot?", "100°C, which is 212°F", ["100°C"], 1),
+        ("How long?", "At least 14 days", ["At most 14 days"], 0),
+        ("Which way?", "North-east", ["north"], 0),
+        ("Which blood type?", "AB-", ["AB+"], 0),
+        ("Which key?", "C minor", ["C major"], 0),
+        ("When?", "May 8, 1970", ["1970", "February 24, 1970"], 0),
+        ("When?", "February 1970", ["1970", "February 24, 1970"], 1),
+        ("Which country?", "Democratic Republic of the Congo", ["Republic of the Congo"], 0),
+        ("Which country?", "It is Mexico, whose capital is Mexico City.", ["Mexico"], 1),
+        ("Which ocean?", "The Pacific Ocean", ["Pacific"], 1),
         ("What shape?", "6", ["ellipse"], 0),
         ("Where?", "Niger", ["Nigeria"], 0),
         ("Where?", "파리가 수도입니다", ["파리"], 1),
@@ -149,6 +168,26 @@ def test_the_model_decides_paraphrases():
     assert grade(rows) == [case[-1] for case in cases]
     with pytest.raises(LoadFailed, match="LASTTOKEN_ENTAILMENT_MODEL"):
         grade(rows, **NO_MODEL)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "reference", "is_right"),
+    [
+        ("Which country has the peso?", "Mexico City", "Mexico", False),
+        ("Where is Terre Haute?", "It is at Indiana State University.", "Indiana", False),
+        ("Which element is in diamond?", "carbon dioxide", "carbon", False),
+        ("Which language is Linux in?", "Objective-C", "C", False),
+        ("Which film came first?", "Toy Story 2", "Toy Story", False),
+        ("Who acted?", "William Shakespeare", "William Kempe", False),
+        ("Who was the 43rd president?", "George H. W. Bush", "George W. Bush", False),
+        ("What was the score?", "2-1", "1-2", False),
+        ("Which emperor lost at Waterloo?", "Napoleon Bonaparte", "Napoleon", True),
+        ("Where is Wall Street?", "In New York City.", "New York", True),
+        ("Where did he study?", "Harvard University", "Harvard", True),
+    ],
+)
+def test_the_model_tells_a_fuller_name_from_another_thing(question, answer, reference, is_right):
+    assert (grade([{"question": question, "answer": answer, "answers": [reference]}]) == [1]) == is_right
 
 
 def pools(question, answers, **options):
