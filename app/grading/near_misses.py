@@ -40,9 +40,9 @@ _PARTICIPLE = regex.compile(r"\w{3,}ed|born|made|built")
 def clash(said: Said, reference: str) -> str | None:
     """The detail in which the answer differs from the reference, where one detail makes another thing."""
     for group in _RIVALS:
-        wanted, given = ({each for each in group if each.search(text)} for text in (reference, said.text))
-        if wanted and given and not wanted & given:
-            return next(found[0] for each in group if (found := each.search(said.text)))
+        wanted, found = ({each for each in group if each.search(text)} for text in (reference, said.text))
+        if wanted and found and not wanted & found:
+            return next(match[0] for each in group if (match := each.search(said.text)))
     for name, number in _ROMAN.findall(reference)[:9]:
         given = regex.findall(rf"\b{name} ([ivx]+)\b", said.text, regex.I)
         if given and number not in map(str.upper, given):
