@@ -51,6 +51,11 @@ def test_traffic_is_trained_on_reviewed_by_keyboard_served_and_promoted(browser,
         press(page, "Review pets's answers")
 
         expect(page.locator("#review-item")).to_be_visible()
+        polled = []
+        page.on("request", lambda request: polled.append(request.url))
+        for _ in range(2):
+            page.wait_for_event("request", lambda request: request.url.endswith("/history"))
+        assert not [url for url in polled if url.endswith("/library/names")]
         first = page.locator("#review-question").inner_text()
         assert fits_a_phone(page)
         label(page, "w")

@@ -9,7 +9,7 @@ import { afterTraffic, promoteButton, reviewHash, tryStep } from "./steps.js";
 const MARKS = { "review-right": 1, "review-wrong": 0, "review-skip": "skip" };
 const KEYS = { r: "review-right", w: "review-wrong", s: "review-skip", u: "review-undo" };
 const TONES = { holds: "succeeded", broken: "failed", unknown: "" };
-let open; // {name, accuracy, signal, now, labelled, changes, isBusy}
+let open; // {name, accuracy, signal, now, labelled, changes, isBusy, hasNames}
 
 export function showReview(signal, name, query) {
   const own = (open = { name, accuracy: query.get("accuracy") ?? "0.8", signal, labelled: [], changes: 0 });
@@ -17,7 +17,8 @@ export function showReview(signal, name, query) {
   for (const part of ["review-error", "review-message", "review-facts", "review-steps", "review-rising", "review-charts"]) show(byId(part));
   byId("review-item").hidden = byId("review-undo").hidden = byId("review-more").hidden = true;
   poll(signal, async () => {
-    await refreshNames(signal);
+    if (!own.hasNames || !name) await refreshNames(signal); // it walks the data directory
+    own.hasNames = true;
     offer(byId("review-verifier"), names.verifiers.map((each) => [each, each]), own.now ? undefined : name || names.verifiers[0]);
     offer(byId("review-judge"), names.upstreams.map((each) => [each, each]), byId("review-judge").value || names.upstreams[0]);
     if (!name && names.verifiers.length) location.replace(reviewHash(names.verifiers[0], own.accuracy));
