@@ -39,6 +39,10 @@ def cpu_flags() -> list[str]:
     return [flag for flag in _NOTABLE_FLAGS if flag in present]
 
 
+def has_avx512() -> bool:
+    return "avx512f" in _cpu_field("flags").split()
+
+
 def has_bfloat16() -> bool:
     return any("bf16" in flag for flag in cpu_flags())
 

@@ -1,13 +1,17 @@
 """OpenVINO GenAI's continuous batching pipeline."""
 
+import ctypes
 import os
+import subprocess
 import time
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..machine import cores, has_bfloat16
+from ..machine import cores, has_avx512, has_bfloat16
 from ..plan import CannotRun, Plan
 from ..workloads import Workload
 from .base import Contender, Output, process_age
@@ -18,6 +22,15 @@ import openvino
 import openvino_genai
 
 _BLOCK_TOKENS = 32
+
+
+def hide_avx512() -> None:
+    """Its float32 products ask the CPU itself what it has, whatever its switches say."""
+    with TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("hide_avx512.c"), f"{folder}/hide.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+        if ctypes.CDLL(library).hide_avx512():
+            raise CannotRun("cannot be held to AVX2 here: the CPU or the kernel cannot trap CPUID")
 
 
 class OpenVino(Contender):
@@ -39,6 +52,8 @@ class OpenVino(Contender):
         super().__init__(plan, cleanup)
         if not plan.openvino_model:
             raise CannotRun("needs --openvino-model")
+        if plan.avx2 and has_avx512():
+            hide_avx512()
         self.version = f"OpenVINO GenAI {openvino_genai.__version__.partition('-')[0]}"
         self._pipeline: Any = None
         self.startup_seconds = process_age()
