@@ -1,4 +1,11 @@
-"""Fits a `Checker`. Labelled answers are scarce, so each step learns from the cross-validated output of the last."""
+"""Fits a `Checker`. Labelled answers are scarce, so each step learns from the cross-validated output of the last.
+
+1. For each layer, a ridge regression reads each token's state.
+2. A logistic regression gives each token's chance of being unsupported. It reads those outputs, the token's logprob,
+   and whether its word, pair and triple of words are in the prompt, each also averaged over the nearby tokens, the
+   sentence and the answer. Tokens are marked above the chance with the best F1.
+3. Another reads the worst token, the worst sentence and the amount of doubtful text, and gives the confidence.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

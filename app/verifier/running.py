@@ -1,4 +1,4 @@
-"""A head that reads an answer token by token, with two sums for each of its pools."""
+"""A head that reads an answer token by token, and is calibrated by length. A server keeps two sums for each pool."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

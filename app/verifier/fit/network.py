@@ -1,4 +1,10 @@
-"""The head as the training loop sees it, with its five losses."""
+"""The head as the training loop sees it, with its five losses.
+
+- `l_binary` is the cross-entropy, and `l_confidence` the Brier score.
+- `l_margin`: a right answer's logit leads a wrong one's to the same question by `MARGIN`.
+- `l_hard_neg`: the cross-entropy on the highest-scoring quarter of the wrong answers.
+- `l_consist`: the variance between the sub-scores, under different dropout.
+"""
 
 import math
 from typing import ClassVar

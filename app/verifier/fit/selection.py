@@ -1,4 +1,7 @@
-"""Chooses the layer, the head and its calibration. Nothing here reads the test split."""
+"""Chooses the layer, the head and its calibration. Nothing here reads the test split.
+
+States are standardised per dimension, and never normalised per row. Platt scaling makes the winner a probability.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
