@@ -12,10 +12,12 @@ from ...client.stored import states_of
 from ...core.errors import Conflict, InvalidInput
 from ...core.files import atomic_write
 from ...data.examples import Example
+from ...harnesses.options import REPORT, SAMPLES, holds_evaluation
 from ...store.sample import Sample
 from ...store.states import GREEDY, PROMPT, SKIPPED, TRAFFIC, Origin, StateStore, holds_rows
 from ...store.writer import StoreWriter
 from ..context import Context
+from ..ownership.owners import remove
 from .asking import Answered, Reply, RowRefused, ask
 from .batches import in_batches, samples_of
 from .settings import CollectSettings
@@ -30,6 +32,8 @@ _FREE_TO_CHANGE |= {"encoding", "quoting", "choice_key", "skip_bad_rows", "limit
 def fill(examples: CollectedExamples, context: Context, resume: bool) -> None:
     """Rows that the model refuses are added to the examples' `skipped`."""
     settings = examples.settings
+    if holds_evaluation(settings.output):  # which is being replaced, and these describe its rows
+        remove(settings.output / name for name in (REPORT, SAMPLES))
     with ExitStack() as writers:
         main = _Store(examples, settings, resume, writers)
         if examples.recordings:

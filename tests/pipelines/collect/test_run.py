@@ -12,6 +12,7 @@ from lasttoken.store.states import StateStore
 from lasttoken.verifier.recipe import Recipe
 from tests.support.models import SMOL, save_tiny
 from tests.support.stock import TOLERANCE, Stock, difference
+from tests.support.stores import sample, write_store
 
 QUESTIONS = [{"question": f"Question {number}?", "answers": "a"} for number in range(40)]
 
@@ -105,7 +106,7 @@ def test_any_sampling_option_reaches_the_model_and_the_recipe(job):
     spelt = {"type": "json_schema", "json_schema": {"schema": {"enum": [1, 22]}}}
     options = {"response_format": spelt, "logit_bias": {"1": -5}, "min_p": 0.01, "temperature": 2}
     store = job(rows=QUESTIONS[:4], **options)
-    assert {sample.text for sample in store} == {"1", "22"}
+    assert {each.text for each in store} == {"1", "22"}
     assert Recipe.among(store.manifest.settings).logit_bias == {1: -5}
 
 
@@ -222,3 +223,17 @@ def test_a_column_added_to_the_rows_that_are_done_is_not_ignored(job, added):
     assert [each.hit_cap for each in job(rows=rows, n=1, temperature=1, max_new_tokens=40)] == [0]
     with pytest.raises(Conflict, match="rows it holds have changed"):
         job(rows=[row | added for row in rows], n=1, temperature=1, max_new_tokens=40, resume=True)
+
+
+def test_a_replaced_evaluation_leaves_no_scores_behind(job, tmp_path):
+    store = write_store(tmp_path / "store", [sample("q", "a", 1)], {4: np.ones((1, 2))}, settings={"tasks": ["t"]})
+    names = ["report.json", "samples.jsonl", "mine.txt"]
+    for name in names:
+        (store / name).write_text("{}")
+    job(rows=QUESTIONS[:1], overwrite=True)
+    assert [name for name in names if (store / name).exists()] == ["mine.txt"]
+
+
+def test_settings_that_do_not_fit_together_are_named_plainly(job):
+    with pytest.raises(InvalidInput, match=r"^subset needs dataset$"):
+        job(subset="anatomy")
