@@ -72,7 +72,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     has_default = not (field.is_required() or field.default_factory or field.default in (None, []) or metavar == "JSON")
     default = "on" if field.default is True else field.default
     ending = (
-        "Required." if field.is_required() else f"Default: {default}." if has_default and default is not False else ""
+        "[required]" if field.is_required() else f"[default: {default}]" if has_default and default is not False else ""
     )
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if annotation is bool and field.default is not False else flag,

@@ -1,4 +1,4 @@
-"""The checks that a job passes before it is queued, and again before each run, since files change meanwhile."""
+"""A job's paths are confined before it is queued, and again before each run, since files change meanwhile."""
 
 from typing import Any
 
@@ -13,9 +13,4 @@ def confine(kind: Kind, values: Any, context: Context) -> JobSettings:
     settings = kind.parse(values, paths)
     for path in settings.claimed_paths(paths.data_dir):
         paths.writable(path)
-    return settings
-
-
-def admit(kind: Kind, values: Any, context: Context) -> JobSettings:
-    kind.check(settings := confine(kind, values, context), context)
     return settings

@@ -63,7 +63,7 @@ class Kind:
         try:
             settings = self.settings.model_validate(values, context=paths)
         except ValidationError as error:
-            raise InvalidInput(describe(error.errors())) from None
+            raise InvalidInput(describe(error.errors()).removeprefix("body: ")) from None
         settings._named_inputs = paths.reads
         return settings
 

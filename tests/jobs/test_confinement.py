@@ -4,12 +4,17 @@ import pytest
 
 from lasttoken.core.errors import InvalidInput
 from lasttoken.core.settings import Settings
-from lasttoken.jobs.admission import admit
+from lasttoken.jobs.admission import confine
 from lasttoken.jobs.confinement import ConfinedPaths
 from lasttoken.pipelines.context import Context
 from lasttoken.pipelines.kinds import KINDS, tokenize
 
 GOOD = {"input_file": "a.txt", "model_id": "org/name"}
+
+
+def admit(kind, values, context):
+    kind.check(settings := confine(kind, values, context), context)
+    return settings
 
 
 @pytest.fixture
