@@ -42,6 +42,13 @@ class Cost(NamedTuple):
     each: int  # answer that follows it
 
 
+class Opening(NamedTuple):
+    """The schema holds only after this tag. An answer without the tag follows `otherwise`, or with none is free."""
+
+    tag: str
+    otherwise: Mapping[str, Any] | None = None
+
+
 _trials = threading.Semaphore(2)
 _costs: dict[bytes, Cost | None] = {}  # by a schema's digest; None for one that went past the limits
 
@@ -49,7 +56,7 @@ _costs: dict[bytes, Cost | None] = {}  # by a schema's digest; None for one that
 class Grammar:
     """A schema that is known to compile. With `reasoning_end`, free text up to that marker comes before the JSON.
 
-    With `json_after` all is free, and the schema holds only after that tag. `check_caller` raises to give up.
+    `check_caller` raises to give up.
     """
 
     def __init__(
@@ -57,20 +64,20 @@ class Grammar:
         vocabulary: Any,
         schema: Mapping[str, Any],
         reasoning_end: str | None = None,
-        json_after: str | None = None,
+        json_after: Opening | None = None,
         check_caller: Callable[[], None] = lambda: None,
     ) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        # A caller's own x-guidance could switch checks off, and the answer would no longer be valid.
-        self.schema = json.dumps({**schema, "x-guidance": _LAYOUT}, ensure_ascii=False)
-        if len(self.schema) > MAX_SCHEMA_CHARACTERS:
-            raise TooLarge(f"the schema is longer than the limit of {MAX_SCHEMA_CHARACTERS} characters", _FIELD)
-        _check_shape(schema)
-        rule = f"answer: %json {self.schema}"
-        self.cost = _tried(f"start: answer\n{rule}".encode(), check_caller)
-        start = _optional_rule(vocabulary, json_after) if json_after else _start_rule(vocabulary, reasoning_end)
-        self.lark = f"{start}\n{rule}"
+        rules = _json_rule("answer", schema)
+        if json_after and json_after.otherwise is not None:
+            rules += _json_rule("plain", json_after.otherwise)
+            self.cost = _tried(f"start: answer | plain\n{rules}".encode(), check_caller)
+            start = f"{_start_rule(vocabulary, reasoning_end, 'either')}\n{_either_rule(vocabulary, json_after.tag)}"
+        else:
+            self.cost = _tried(f"start: answer\n{rules}".encode(), check_caller)
+            start = _optional_rule(vocabulary, json_after.tag) if json_after else _start_rule(vocabulary, reasoning_end)
+        self.lark = f"{start}\n{rules}"
         self.failure: str | None = None
         """Set by the first answer that meets a limit, so that the others do not spend as much again."""
         self._fresh = LLMatcher(vocabulary, self.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -172,21 +179,39 @@ def _check_shape(schema: Mapping[str, Any]) -> None:
         raise TooLarge(f"{cause}, over the limit of {MAX_REFERENCE_DEPTH}", _FIELD)
 
 
-def _start_rule(vocabulary: Any, reasoning_end: str | None) -> str:
+def _json_rule(name: str, schema: Mapping[str, Any]) -> str:
+    # A caller's own x-guidance could switch checks off, and the answer would no longer be valid.
+    text = json.dumps({**schema, "x-guidance": _LAYOUT}, ensure_ascii=False)
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise TooLarge(f"the schema is longer than the limit of {MAX_SCHEMA_CHARACTERS} characters", _FIELD)
+    _check_shape(schema)
+    return f"{name}: %json {text}\n"
+
+
+def _special_token(vocabulary: Any, text: str) -> int | None:
+    """No text pattern matches such a token."""
+    tokens = vocabulary.tokenize_str(text, parse_special=True)
+    return tokens[0] if len(tokens) == 1 and vocabulary.is_special_token(tokens[0]) else None
+
+
+def _start_rule(vocabulary: Any, reasoning_end: str | None, then: str = "answer") -> str:
     if reasoning_end is None:
-        return "start: answer"
-    tokens = vocabulary.tokenize_str(reasoning_end, parse_special=True)
-    if len(tokens) == 1 and vocabulary.is_special_token(tokens[0]):  # no text pattern matches such a token
-        return f"start: /(?s:.*)/ <[{tokens[0]}]> /\\n{{0,2}}/ answer"
-    return f"start: reasoning /\\n{{0,2}}/ answer\nreasoning[lazy]: /(?s:.*)/ {json.dumps(reasoning_end)}"
+        return f"start: {then}"
+    if (token := _special_token(vocabulary, reasoning_end)) is not None:
+        return f"start: /(?s:.*)/ <[{token}]> /\\n{{0,2}}/ {then}"
+    return f"start: reasoning /\\n{{0,2}}/ {then}\nreasoning[lazy]: /(?s:.*)/ {json.dumps(reasoning_end)}"
+
+
+def _either_rule(vocabulary: Any, tag: str) -> str:
+    token = _special_token(vocabulary, tag)
+    return f"either: plain | {json.dumps(tag) if token is None else f'<[{token}]>'} /\\n?/ answer"
 
 
 def _optional_rule(vocabulary: Any, tag: str) -> str:
     special = [token for token in range(vocabulary.vocab_size) if vocabulary.is_special_token(token)]
-    # No text pattern matches a special token.
-    own = [token for token in vocabulary.tokenize_str(tag, parse_special=True) if token in special]
-    others = ",".join(str(token) for token in special if token not in own)
-    opened = f"(spelt | TEXT? <[{own[0]}]>)" if own else "spelt"
+    own = _special_token(vocabulary, tag)
+    others = ",".join(str(token) for token in special if token != own)
+    opened = "spelt" if own is None else f"(spelt | TEXT? <[{own}]>)"
     return (
         f"start: (TEXT? <[{others}]>)* (TEXT | {opened} /\\n?/ answer)?\n"
         f"TEXT: /(?s:.+)/\nspelt[lazy]: /(?s:.*)/ {json.dumps(tag)}"

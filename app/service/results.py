@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..api.reply import FinishReason, Score
+from ..model.grammar import Opening
 
 if TYPE_CHECKING:
     from ..checking.head import Marked
@@ -21,7 +22,7 @@ class Extras:
     top_logprobs: int = 0  # alternatives kept beside each scored token
     prompt_logprobs: bool = False  # score the prompt too, for OpenAI's echo
     refuse_cut: bool = False  # the reply has no place for a flag, so an embed input that is too long is an error
-    json_after: str | None = None  # the text is free, and the schema holds only after this tag
+    json_after: Opening | None = None
     checked_upstream: str | None = None  # in check mode, it writes the answers
     upstream_options: dict[str, Any] = field(default_factory=dict)  # for that one, or a fallback's caps, as in a chat
     warnings: tuple[str, ...] = ()  # for the reply, beside the plan's own

@@ -7,7 +7,7 @@ from ..api.request import Parameters
 from ..api.sampling import Options
 from ..core.errors import InvalidInput
 from ..engine.sampling import Sampling
-from ..model.grammar import Grammar
+from ..model.grammar import Grammar, Opening
 from ..model.reasoning import PROMPT_END_TOKENS
 from ..model.text import TextCodec
 
@@ -18,7 +18,7 @@ class Samplings:
     """The `Sampling` of each prompt of one request. What they share, a compiled schema above all, is made once."""
 
     def __init__(
-        self, parameters: Parameters, codec: TextCodec, json_after: str | None, check_caller: Callable[[], None]
+        self, parameters: Parameters, codec: TextCodec, json_after: Opening | None, check_caller: Callable[[], None]
     ) -> None:
         self._codec, self._json_after, self._check_caller = codec, json_after, check_caller
         self._schema = parameters.answer_schema

@@ -92,6 +92,7 @@ def test_openai_agents(answer, point_at):
         calls = []
         agent = Agent(name="a", model="any", instructions="Use the tool.", tools=[function_tool(adder(calls))])
         assert await both_ways(agent, "Add.") == [FIVE] * 2 and calls == [[2, 3]] * 2
+        assert isinstance((await Runner.run(agent.clone(output_type=bool), "Add.")).final_output, bool)
 
     asyncio.run(main())
 

@@ -15,6 +15,7 @@ from tests.server.serving import served
 from tests.server.tool_model import ARGUMENTS, save_tool_model
 
 NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
+CLOSED = {"additionalProperties": False}
 ADD = {"type": "function", "name": "add", "parameters": NUMBERS}
 ASK = {"model": "any", "input": "Hi"}
 
@@ -94,6 +95,18 @@ def test_a_schema_is_followed(client):
         sure: bool
 
     assert isinstance(client.responses.parse(**ASK, text_format=Verdict).output_parsed, Verdict)
+
+
+def test_with_tools_and_a_schema_the_answer_is_a_call_or_that_json(client):
+    class Verdict(BaseModel):
+        sure: bool
+
+    (tag,) = client.post("../tokenize", body={"prompt": "<tool_call>"}, cast_to=object)["tokens"][-1:]
+    text = {"format": {"type": "json_schema", "name": "verdict", "schema": Verdict.model_json_schema() | CLOSED}}
+    for reply in both_ways(client, tools=[ADD | {"strict": True}], text=text, extra_body={"logit_bias": {tag: 9}}):
+        assert (reply.output[-1].arguments, reply.output_text) == (ARGUMENTS, "")
+    for reply in both_ways(client, tools=[ADD], text=text, extra_body={"logit_bias": {tag: -9}}):
+        assert Verdict.model_validate_json(reply.output_text) and len(reply.output) == 1
 
 
 def test_a_plain_replys_id_stands_for_its_text(client):

@@ -164,7 +164,10 @@ def test_a_call_that_is_demanded_follows_its_tools_parameters(chat, choice, name
     [
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
         ({"tool_choice": "any"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+            "tools or response_format",
+        ),
         ({"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tools"),
     ],
 )

@@ -65,7 +65,8 @@ def chat_completions(body: ChatRequest, service: "Service") -> Exchange:
             **tools,
         )
         extras = Extras(top_logprobs=body.top_logprobs, json_after=strict_opening(body, service.text))
-        names = {"inputs": "messages"} | ({"response_format.*": "tools"} if "response_format" in tools else {})
+        holder = "tools or response_format" if body.answer_schema is not None else "tools"
+        names = {"inputs": "messages"} | ({"response_format.*": holder} if "response_format" in tools else {})
     if body.verbosity != "medium":  # the Agents SDK sends one by default, so it cannot be refused
         extras = replace(extras, warnings=(*extras.warnings, "verbosity had no effect: say it in the prompt."))
     return Exchange(request, lambda call: completion(call).reply(), completion, extras, names)

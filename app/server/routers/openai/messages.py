@@ -35,7 +35,7 @@ class Reader(Protocol):
 def reader_for(body: ChatRequest, codec: "TextCodec", prompt: list[int]) -> Reader:
     opening = strict_opening(body, codec)
     if body.demanded_tools or opening:
-        return JsonCallReader(MarkedReader(body, codec, prompt), opening or "")
+        return JsonCallReader(MarkedReader(body, codec, prompt), opening.tag if opening else "")
     # Under a schema the model cannot write the markup that its declaration expects.
     declared = (body.offered_tools or codec.responses.declares_reasoning) and body.answer_schema is None
     return DeclaredReader(body, codec, prompt) if declared else MarkedReader(body, codec, prompt)

@@ -165,8 +165,10 @@ class ChatRequest(ChatOptions, TemplateOptions):
         return _demanded(self.tool_choice, self.tools)
 
     @property
-    def has_strict_tools(self) -> bool:
-        return any(tool.function.strict for tool in self.offered_tools)
+    def holds_calls(self) -> bool:
+        """Whether a call that the model chooses to make is held to a schema."""
+        tools = self.offered_tools
+        return any(tool.function.strict for tool in tools) or bool(tools and self.answer_schema is not None)
 
     @field_validator("tool_choice")
     @classmethod

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....api.messages import Function
 from ....core.errors import InvalidInput
+from ....model.grammar import Opening
 from .requests import ChatRequest
 
 if TYPE_CHECKING:
@@ -17,15 +18,14 @@ def tool_parameters(body: ChatRequest, codec: "TextCodec") -> dict[str, Any]:
             if message.role == "tool":  # the template would drop it without a word
                 raise InvalidInput("tools are not supported by this model", f"messages[{index}].role")
         return parameters  # the service refuses any
-    if body.offered_tools and body.answer_schema is not None:
-        raise InvalidInput("JSON cannot be enforced together with tools", "response_format")
-    if not (body.demanded_tools or body.has_strict_tools):
+    if not (body.demanded_tools or body.holds_calls):
         return parameters
     if body.ignore_eos or body.continue_final_message:
         field = "tool_choice" if body.demanded_tools else "tools"
         raise InvalidInput("a call cannot be demanded or strict with ignore_eos or continue_final_message", field)
     if not (body.demanded_tools or codec.responses.call_opening):
-        raise InvalidInput("strict cannot be enforced, since this model opens a call with no tag of its own", "tools")
+        cause = "cannot be strict or go with response_format, since this model opens a call with no tag of its own"
+        raise InvalidInput(cause, "tools")
     calls = [
         _call_of(tool.function, index, checked=bool(body.demanded_tools or tool.function.strict))
         for index, tool in enumerate(body.demanded_tools or body.tools)
@@ -33,9 +33,10 @@ def tool_parameters(body: ChatRequest, codec: "TextCodec") -> dict[str, Any]:
     return parameters | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"anyOf": calls}}}}
 
 
-def strict_opening(body: ChatRequest, codec: "TextCodec") -> str | None:
-    """Where the model may choose to call a strict tool: the tag after which it is held to the schema."""
-    return codec.responses.call_opening if body.has_strict_tools and not body.demanded_tools else None
+def strict_opening(body: ChatRequest, codec: "TextCodec") -> Opening | None:
+    """Where the model may choose between an answer and a call that is held to its schema."""
+    tag = codec.responses.call_opening
+    return Opening(tag, body.answer_schema) if tag and body.holds_calls and not body.demanded_tools else None
 
 
 def _call_of(function: Function, index: int, checked: bool) -> dict[str, Any]:
