@@ -82,8 +82,8 @@ class Deployment:
         self._streams = self._handle.options(stream=True)
         threading.Thread(target=self._watch, args=(placement.replicas,), name="replicas", daemon=True).start()
 
-    def answer(self, path: str, body: bytes) -> DeploymentResponseGenerator:
-        return self._streams.answer.remote(path, body)
+    def answer(self, path: str, body: bytes, user_agent: str) -> DeploymentResponseGenerator:
+        return self._streams.answer.remote(path, body, user_agent)
 
     def info(self) -> dict[str, Any]:
         described = self.ask_each("describe")

@@ -68,7 +68,8 @@ class Front(Gateway):
             if size > 0 and held > SMALL_BYTES and self._reply_bytes > max(held, limit):
                 raise Overloaded(f"Replies that are not yet read fill max_open_reply_bytes, {limit}; try again")
 
-        reply = _Reply(deployment.answer(scope["path"], body), scope["path"], send, deployment.recorder.add, hold)
+        parts = deployment.answer(scope["path"], body, Headers(scope=scope).get("user-agent", ""))
+        reply = _Reply(parts, scope["path"], send, deployment.recorder.add, hold)
         passing, leaving = asyncio.create_task(reply.pass_on()), asyncio.ensure_future(receive())
         try:
             while not (passing.done() or leaving.done()):

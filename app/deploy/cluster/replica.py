@@ -57,12 +57,15 @@ class Replica:
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()
 
-    async def answer(self, path: str, body: bytes) -> AsyncIterator[tuple[list[Message], list[RecordedAnswer]]]:
+    async def answer(
+        self, path: str, body: bytes, user_agent: str
+    ) -> AsyncIterator[tuple[list[Message], list[RecordedAnswer]]]:
         """The app's ASGI messages for one POST, and new records. To the app, a cancelled call is a caller who left."""
         received: asyncio.Queue[Message] = asyncio.Queue()
         sent: asyncio.Queue[Message] = asyncio.Queue()
         received.put_nowait({"type": "http.request", "body": body})
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        headers = [(b"user-agent", user_agent.encode("latin-1"))]
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
         task = asyncio.create_task(self._app(scope, received.get, sent.put))
         self._running.add(task)
         task.add_done_callback(self._running.remove)

@@ -118,6 +118,11 @@ def test_a_stream_joins_to_the_plain_text(cluster):
     assert "".join(event["choices"][0]["text"] for event in events) == plain != ""
 
 
+def test_a_replica_knows_which_client_calls(cluster):
+    body = {"model": "any", "input": "Hi", "max_output_tokens": 16, "stream": True}
+    assert "rs_text_" in cluster.post("/v1/responses", json=body, headers={"User-Agent": "ai-sdk/openai"}).text
+
+
 def test_a_caller_who_leaves_frees_the_replica(cluster):
     before = per_replica(cluster, "generated_tokens_total").sum()
     with cluster.stream("POST", "/predict", json=question(0, max_new_tokens=2000, n=8) | {"stream": True}) as reply:
