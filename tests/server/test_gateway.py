@@ -68,6 +68,7 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(serve_scripted, 
 
 def test_a_full_queue_answers_429_while_the_work_goes_on(serve_scripted):
     with serve_scripted(max_queue=1) as http:
+        wait_until(lambda: metric(http, "running") == 0)  # vLLM's count is up to a second old
         with post_unread(http.url, "/predict", ENDLESS):
             wait_until(lambda: metric(http, "running") == 1)
             native = http.post("/predict", json={"inputs": "Hi"})

@@ -11,6 +11,7 @@ _SHARED = {"smol": None, "smol_server": None, "scripted_settings": "scripted_mod
 _SUITES = ("service", "server", "client", "pipelines")
 _OF_OUR_OWN_ENGINE = {  # test: what it asks that vLLM does not give
     "test_a_verifier_scores_each_choice_and_picks_the_best": "a temperature above 2",
+    "test_many_forks_in_one_step_draw_what_each_input_draws_alone": "a temperature above 2",
     "test_info_names_the_model_and_the_limits": "the packed runner",
     "test_embed_refuses_to_cut_a_text_unless_asked": "another model",
     "test_schemathesis_finds_no_server_error": "another model",
