@@ -114,6 +114,8 @@ class Rows:
             if name not in OWN and name in map(column_key, self.layout.paths(*telling)):
                 raise InvalidInput(f"{{{name}}} in prompt_template would give the answer or label away. {advice}")
             fields[name] = as_field(name, value)
+            if not fields[name].strip() and name in self._passages(record):
+                self._notes.add(record.where, f"the {name} is empty, so the question is asked without it")
         return fields
 
     def _take_conversation(self, cells: Cells) -> tuple[list[Turn], bool]:

@@ -275,3 +275,13 @@ def test_of_two_columns_for_one_part_the_one_that_is_read_is_named(read):
     assert read(*lines)[0].references == ["page 4"]
     assert 'reference is read, and not ground_truth. To choose, set columns to {"answers": ' in notes(read)
     assert (read(*lines, columns={"answers": "ground_truth"})[0].references, notes(read)) == (["Ann"], "")
+
+
+def test_an_empty_passage_is_told(read):
+    read("question,Passage,reference", "Who?,Ann did.,Ann", "Why?,,So")
+    assert notes(read).endswith("line 3: the passage is empty, so the question is asked without it")
+
+
+def test_a_frame_saved_by_columns_is_not_taken_for_one_row(read):
+    with pytest.raises(InvalidInput, match='orient="records"'):
+        read({"question": {"0": "Who?", "1": "Why?"}, "reference": {"0": "Ann", "1": "So"}})

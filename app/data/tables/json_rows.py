@@ -102,6 +102,9 @@ def _rows(where: str, trail: str, value: Any, outer: list[tuple[str, Any]], read
     if not isinstance(value, dict):
         yield Record(place, fault=f"a row must be a JSON object, not {json.dumps(value):.60}")
         return
+    if value and all(isinstance(cell, dict) and "0" in cell for cell in value.values()):
+        yield Record(place, fault='it is saved column by column; in pandas, use to_json(orient="records")')
+        return
     own = set(map(column_key, value))
     cells = [*value.items(), *((name, cell) for name, cell in outer if column_key(name) not in own)]
     lists = [name for name, cell in value.items() if _holds_objects(cell) and not reading.knows(name)]
