@@ -40,6 +40,17 @@ INTERPRETED = """
 from triton.backends import backends
 
 backends["cpu"] = backends["nvidia"]  # vLLM looks for this name, and the interpreter uses no back end
+
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+store = InterpreterBuilder.create_masked_store
+
+
+def store_by_truth(self, pointers, value, mask, *more):  # it gives a mask made from a scalar as integers
+    return store(self, pointers, value, TensorHandle(mask.data.astype(bool), mask.dtype), *more)
+
+
+InterpreterBuilder.create_masked_store = store_by_truth
 """
 # On a CPU, vLLM runs a delta net in bfloat16 alone, and its prefix cache fails for Mamba 2.
 HYBRID = {name: value for name, value in SHAPE.items() if name != "num_hidden_layers"} | {
@@ -249,7 +260,7 @@ def test_the_fingerprint_and_the_tokens_under_each_option_are_those_of_our_own_e
     json_answer = {"type": "json_schema", "json_schema": {"schema": schema | {"additionalProperties": False}}}
     as_greedy = [{"temperature": 1, "seed": 0, **each} for each in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1})]
     # Triton's interpreter cannot run vLLM's own kernels for these.
-    left_out = {"top_k", "top_p", "response_format"} if request.node.callspec.id == "gpu_runner" else set()
+    left_out = {"top_k", "top_p"} if request.node.callspec.id == "gpu_runner" else set()
     biased = {"logit_bias": {100: 4, 101: 4, 102: 4}}
     changes = [
         *({name: 1.9, **biased} for name in ("repetition_penalty", "frequency_penalty", "presence_penalty")),
