@@ -62,9 +62,9 @@ class ByMeaning:
         return self._pool_of(said, tuple(kept), earlier) or key
 
     def read(self, reference: str) -> str:
-        if not (form := " ".join(words(unwrapped(reference)))):
+        if not words(text := unwrapped(reference)):
             raise InvalidInput(f"the reference {reference!r:.80} holds no word")
-        return f"text: {form}"
+        return f"text: {text}"
 
     def _pool_of(self, said: Said, own: Words, earlier: Earlier) -> str | None:
         firsts = {key: _result(text) for text, key in reversed(earlier)}

@@ -253,7 +253,7 @@ def test_any_answer_ends_off_the_main_thread_too():
 
 def test_how_references_are_understood():
     understood = Grader().understood(["(7)", "50%", "x^2", "The Bogotá", "."], Question("?"))
-    assert understood == ("number: -7", "number: 50%", "formula: x^2", "text: bogota")
+    assert understood == ("number: -7", "number: 50%", "formula: x^2", "text: The Bogotá")
     assert grade([{"answer": "a", "answers": ["."]}]) == [None]
     with pytest.raises(InvalidInput, match=r"rows\[0\]: a row needs an answer"):
         grade([{"answers": ["Lima"]}])
