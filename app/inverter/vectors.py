@@ -44,6 +44,8 @@ def _states_of(reply: dict[str, Any], origin: Embedder, warn: Callable[[str], No
         )
     if origin.fingerprint and reply.get("final_norm") is False:
         raise InvalidInput("The states are from before the final norm, and this inverter reads those after it")
+    if origin.fingerprint and reply.get("position") == "mean":
+        raise InvalidInput("The states are means over their texts, and this inverter reads the last token's")
     if cut := sum(reply.get("hit_cap") or []):
         warn(f"{cut} of the texts were cut off, so what is guessed is the text before the cut.")
     return [np.frombuffer(base64.b64decode(row), "<f4") if isinstance(row, str) else row for row in reply["hidden"]]
