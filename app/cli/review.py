@@ -66,8 +66,8 @@ def review(
     if output:
         now = standing(limit or (_AUDITED if now.state == "on_offer" else max(_BATCH, now.needed)))
     if now.audit and now.audit.labelled:
-        first = "the first " if now.audit.state == "broken" else ""
-        typer.echo(f"Audit: {now.audit.state}, with {now.audit.right} of {first}{now.audit.labelled} right.")
+        which = "the first " if now.audit.state == "broken" else ""
+        typer.echo(f"Audit: {now.audit.state}, with {now.audit.right} of {which}{now.audit.labelled} right.")
     typer.echo(now.message)
     if output and now.items:
         write_items(output, now.items)
