@@ -254,7 +254,7 @@ class DecidingCall(Call):
         return RecordedAnswer(
             answer_id,
             self._plan.parameters.mode,
-            self._plan.asked.as_given(item),
+            terms.bare_inputs[item],
             None if decision.confidence is None else answer,
             verifier=self._plan.parameters.verifier,
             version=terms.verifier.version,

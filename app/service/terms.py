@@ -38,6 +38,7 @@ class Terms:
     verifier: Verifier
     policy: Policy
     questions: list[Question]
+    bare_inputs: list[Any]  # as they were sent, but out of the recipe's template
     threshold: float | None
     is_withdrawn: bool
     as_calibrated: bool
@@ -94,7 +95,7 @@ def settle_terms(
     if not parameters.sampling_temperature:  # the same answer again is no second vote
         parameters = parameters.model_copy(update={"n": 1})
 
-    questions, inputs = _questions(request, verifier, mode)
+    questions, bare, inputs = _questions(request, verifier, mode)
     asked = PreparedRequest(request, rewritten(request, inputs, parameters))
     # With no accuracy, how much is spent on a question is the caller's choice.
     if causes := "; ".join(str(each) for each in found if each.name not in ("n", *PruneOptions.model_fields)):
@@ -108,7 +109,7 @@ def settle_terms(
     policy = policy.model_copy(update={"n": parameters.n})
     is_withdrawn = accuracy is not None and threshold is None
     as_calibrated = not (found or gap) and index is None and verifier.mode == mode
-    return Terms(asked, verifier, policy, questions, threshold, is_withdrawn, as_calibrated, cap)
+    return Terms(asked, verifier, policy, questions, bare, threshold, is_withdrawn, as_calibrated, cap)
 
 
 def _calibrated(verifier: Verifier, policy: Policy, mode: DecidingMode, n: int) -> Conditions:
@@ -130,15 +131,17 @@ def _laid_out(inputs: list[Any], verifier: Verifier, codec: TextCodec) -> int | 
     return next((at for at, item in enumerate(inputs) if isinstance(item, str) and codec.is_templated(item)), None)
 
 
-def _questions(request: PredictRequest, verifier: Verifier, mode: str) -> tuple[list[Question], list[Any]]:
+def _questions(request: PredictRequest, verifier: Verifier, mode: str) -> tuple[list[Question], list[Any], list[Any]]:
+    """Each input as a question, bare, and as the model gets it."""
     recipe = verifier.recipe
     assert recipe
-    unwrapper, questions, inputs = Unwrapper(recipe), [], []
+    unwrapper, questions, bare, inputs = Unwrapper(recipe), [], [], []
     for index, item in enumerate(request.items):
         with naming(request.field_of(index)):
             if is_token_ids(item):
                 raise InvalidInput(f"{mode} mode takes questions as text, not token ids")
             question = unwrapper.unwrapped(Question.of(plain(item))) if unwrapper.is_telling else None
             questions.append(question or recipe.question(plain(item)))
+            bare.append(question.as_input() if question else plain(item))
             inputs.append(as_input(recipe.render(questions[-1])))
-    return questions, inputs
+    return questions, bare, inputs
