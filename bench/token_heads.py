@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from lasttoken.answer.arrays import sigmoid
 from lasttoken.evaluation.best_of_n import majority_pick, top_pick
 from lasttoken.evaluation.metrics import (
     Array,
@@ -28,7 +29,7 @@ from lasttoken.verifier.fit.copies import merged_groups
 from lasttoken.verifier.fit.dataset import LabelledStates
 from lasttoken.verifier.fit.ranking import rows_by_group
 from lasttoken.verifier.fit.tokens import scores_at
-from lasttoken.verifier.heads import Head, sigmoid
+from lasttoken.verifier.heads import Head
 from lasttoken.verifier.verifier import Verifier
 
 from .verifier import DATASETS, cell

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..answer.arrays import sigmoid as sigmoid  # for bench/token_heads.py
-
 Floats = NDArray[np.float32]
 
 
