@@ -192,7 +192,7 @@ def test_a_caller_who_leaves_frees_the_fallback_for_others(service, client, quiz
 def test_each_decision_and_plain_answer_is_recorded_under_its_id(service, client, quiz):
     traffic = Traffic(service.settings.data_dir)
     decided = client.answer(QUESTIONS, "quiz", 0.8, seed=0)
-    wrapped = client.answer([f"Q: {QUESTIONS[0]}\nA:"], "quiz", 0.8, seed=0)
+    wrapped = client.answer([f"Q: {QUESTIONS[0]}"], "quiz", 0.8, seed=0)
     plain = client.generate("Hello", max_new_tokens=2, logit_bias={END: 100})
     wait_until(
         lambda: (
