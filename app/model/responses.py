@@ -1,6 +1,7 @@
 """How a model marks its reasoning and its tool calls."""
 
 import re
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,7 +44,10 @@ def _family_template(tokenizer: Any, model_type: str | None) -> dict[str, Any]:
         return {}
     from transformers.cli.serving.utils import get_response_template
 
-    template = get_response_template(tokenizer, SimpleNamespace(model_type=model_type)) or {}
+    family = SimpleNamespace(model_type=model_type.removesuffix("_text"))
+    template = deepcopy(get_response_template(tokenizer, family) or {})
+    if pattern := (calls := template.get("fields", {}).get("tool_calls", {})).get("open_pattern"):
+        calls["open_pattern"] = pattern.replace(r"(?P<name>\w+)", r"(?P<name>[\w.-]+)")  # as OpenAI's and MCP's are
     anchors = template.get("start_anchor", [])
     anchors = [anchors] if isinstance(anchors, str) else anchors
     return template if any(anchor.partition(">")[0] in chat for anchor in anchors) else {}

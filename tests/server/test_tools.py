@@ -37,6 +37,7 @@ RESPONSE_TEMPLATE = {
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}
 CALL = '<call>{"name": "add", "arguments": {"a": "2"}}</call>'
 WORDS = ["<hm>Su", "m it.</h", "m> Wait.\n<ca", CALL[3:20], CALL[20:], CALL.replace("2", "3")]
+GEMMA_THOUGHT = "<|channel>thought\nLook.<channel|>"
 DEEP = "[" * 1100
 QUESTION = [{"role": "user", "content": "Hi"}]
 
@@ -128,6 +129,38 @@ def test_the_parts_are_the_same_however_the_text_arrives(prefill, text, reasonin
         parts.append(reader.feed("", "eos_token"))
         assert ("".join(p.reasoning for p in parts), "".join(p.content for p in parts)) == (reasoning, content)
         assert sum(len(part.tool_calls) for part in parts) == calls
+
+
+@pytest.mark.parametrize(
+    ("model_type", "opening", "text"),
+    [
+        (
+            "qwen3_5_text",
+            "<|im_start|>assistant\n",
+            "<think>Look.</think><tool_call>\n<function=find-zip>\n<parameter=zip>\n01000\n</parameter>\n"
+            "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+        ),
+        *(
+            (
+                name,
+                "<|turn>model\n",
+                GEMMA_THOUGHT + '<|tool_call>call:find-zip{days:3,zip:<|"|>01000<|"|>}<tool_call|>',
+            )
+            for name in ("gemma4", "gemma4_text")
+        ),
+    ],
+)
+def test_a_familys_own_format_is_read_with_its_arguments_types(model_type, opening, text):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{# tool_call #}" + opening
+    codec, types = TextCodec(tokenizer, [], 262, model_type), {"zip": {"type": "string"}, "days": {"type": "integer"}}
+    body = ChatRequest(
+        messages=QUESTION, tools=[{"function": {"name": "find-zip", "parameters": {"properties": types}}}]
+    )
+    parts = reader_for(body, codec, codec.encode(opening)).feed(text, "eos_token")
+    (call,) = (each["function"] for each in parts.tool_calls)
+    assert (parts.reasoning, parts.content, call["name"]) == ("Look.", "", "find-zip")
+    assert json.loads(call["arguments"]) == {"zip": "01000", "days": 3}
 
 
 PAINT = {
