@@ -121,7 +121,7 @@ def test_every_layer_of_a_lone_answer(service, stock):
 def test_mixed_batches(service, stock):
     requests = [
         {"inputs": prompts(1, 1, 31, 32, 33, 90), "mode": "embed"},
-        {"inputs": prompts(2, 3, 64), "max_new_tokens": 30, "n": 4, **SAMPLED},
+        {"inputs": prompts(2, 3, 64), "max_new_tokens": 30, "n": 8, **SAMPLED},
         {"inputs": prompts(3, 47, 48, 49), "max_new_tokens": 1},
         {"inputs": prompts(4, 5, 20), "max_new_tokens": 12},
     ]
