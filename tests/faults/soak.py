@@ -110,7 +110,7 @@ def start_job(admin):
     draw = random.Random(0)
     rows = (json.dumps({"question": text(draw), "answers": ["river"]}) for _ in range(50_000))
     admin.put("/files/questions.jsonl", content="\n".join(rows)).raise_for_status()
-    job = admin.submit("collect", input_file="questions.jsonl", output="store", n=2, max_new_tokens=8)
+    job = admin.submit("collect", input_file="questions.jsonl", output="store", n=2, max_new_tokens=8, trial=False)
     admin.wait_until(job, lambda status: (status["progress"] or {}).get("done"))
     return job
 
