@@ -114,8 +114,10 @@ def _trained(
     )
     prepare(trainer)
     trainer.train()
+    last = network.head()
     trainer.restore_best()
-    head = network.head()
+    # The loss punishes a head for growing too sure, which calibration mends, so the last may well rank better.
+    head = max(network.head(), last, key=lambda each: _validation_auroc(each, start.layer, data))
     return Contender(name, start.layer, head, _validation_auroc(head, start.layer, data), start.c, curves(trainer))
 
 
