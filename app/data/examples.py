@@ -116,6 +116,11 @@ def _listed(bad_rows: list[dict[str, str]]) -> str:
     return "\n".join([f"{len(bad_rows):,} rows cannot be used.", *lines] if bad_rows[1:] else lines)
 
 
+def _left_out(row: ReadRow, others: dict[str, Any]) -> Iterator[str]:
+    """The other columns that its prompt does not show."""
+    return (name for name in others if column_key(name) not in row.question.fields)
+
+
 class _Reader:
     def __init__(self, dataset: Dataset, notes: ReadingNotes) -> None:
         self._dataset, self._notes = dataset, notes
@@ -183,8 +188,7 @@ class _Reader:
 
     def _check_options(self, row: ReadRow, others: dict[str, Any]) -> None:
         """The model would be asked for a letter, and never shown what it stands for."""
-        unused = [name for name in others if column_key(name) not in row.question.fields]
-        names = [name for name in unused if _LIKE_OPTIONS.fullmatch(column_key(name))]
+        names = [name for name in _left_out(row, others) if _LIKE_OPTIONS.fullmatch(column_key(name))]
         if names and not row.question.choices and "choices" not in self._dataset.columns:
             mapping = json.dumps({"choices": names if names[1:] else names[0]}, ensure_ascii=False)
             raise _Undecided(
@@ -194,7 +198,7 @@ class _Reader:
 
     def _note_the_lack(self, row: ReadRow, others: dict[str, Any]) -> None:
         is_known = "answers" in self._dataset.columns or self.rows.layout.found(row.record, "answers", "answer")
-        unused = (name for name in others if column_key(name) not in row.question.fields)
+        unused = _left_out(row, others)
         if not is_known and (name := next((each for each in unused if _LIKE_REFERENCES.search(each.lower())), None)):
             raise _Undecided(
                 f'no references. If {name} holds them, set columns to {{"answers": "{name}"}}; '

@@ -40,9 +40,10 @@ _PARTICIPLE = regex.compile(r"\w{3,}ed|born|made|built")
 def clash(said: Said, reference: str) -> str | None:
     """The detail in which the answer differs from the reference, where one detail makes another thing."""
     for group in _RIVALS:
-        wanted, found = ({each for each in group if each.search(text)} for text in (reference, said.text))
-        if wanted and found and not wanted & found:
-            return next(match[0] for each in group if (match := each.search(said.text)))
+        if wanted := [each for each in group if each.search(reference)]:
+            found = {each: match[0] for each in group if (match := each.search(said.text))}
+            if found and found.keys().isdisjoint(wanted):
+                return next(iter(found.values()))
     for name, number in _ROMAN.findall(reference)[:9]:
         given = regex.findall(rf"\b{name} ([ivx]+)\b", said.text, regex.I)
         if given and number not in map(str.upper, given):
@@ -61,7 +62,8 @@ def clash(said: Said, reference: str) -> str | None:
 def has_another_day(said: Said, references: list[str]) -> bool:
     """The year is right, and a reference that is more exact has another month or day in it."""
     given = _date(said.words) if len(said.words) <= 8 else set()
-    years = {part for part in numerals(tuple(given)) if len(part) == 4}
+    if not (years := {part for part in numerals(tuple(given)) if len(part) == 4}):
+        return False
     dates = [each for each in map(_date, map(words, references)) if each & years]
     return bool(dates) and not any(given <= each or each <= given for each in dates)
 

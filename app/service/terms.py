@@ -140,8 +140,9 @@ def _questions(request: PredictRequest, verifier: Verifier, mode: str) -> tuple[
         with naming(request.field_of(index)):
             if is_token_ids(item):
                 raise InvalidInput(f"{mode} mode takes questions as text, not token ids")
-            question = unwrapper.unwrapped(Question.of(plain(item))) if unwrapper.is_telling else None
-            questions.append(question or recipe.question(plain(item)))
-            bare.append(question.as_input() if question else plain(item))
+            given = plain(item)
+            question = unwrapper.unwrapped(Question.of(given)) if unwrapper.is_telling else None
+            questions.append(question or recipe.question(given))
+            bare.append(question.as_input() if question else given)
             inputs.append(as_input(recipe.render(questions[-1])))
     return questions, bare, inputs

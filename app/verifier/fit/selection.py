@@ -117,8 +117,8 @@ def _trained(
     last = network.head()
     trainer.restore_best()
     # The loss punishes a head for growing too sure, which calibration mends, so the last may well rank better.
-    head = max(network.head(), last, key=lambda each: _validation_auroc(each, start.layer, data))
-    return Contender(name, start.layer, head, _validation_auroc(head, start.layer, data), start.c, curves(trainer))
+    scored = [(head, _validation_auroc(head, start.layer, data)) for head in (network.head(), last)]
+    return Contender(name, start.layer, *max(scored, key=lambda each: each[1]), start.c, curves(trainer))
 
 
 def curves(trainer: Trainer) -> dict[str, Any]:
